@@ -5,14 +5,14 @@ import importlib
 import os
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
 from sparta_tune.backends import Device, Source, Work
-from sparta_tune.ops import Problem
+from sparta_tune.ops import Operands, Problem, all_ops
 
 Config = dict[str, Any]
 """Knob names and their values: integers, booleans or strings."""
@@ -49,6 +49,8 @@ class Family(ABC, Generic[DeviceT]):
 
     name: str
     op: str
+    precision: str | None = None
+    """Which of `PRECISIONS` the family rounds its operands to, if any. Callers ask `precision_for`."""
 
     @abstractmethod
     def configs(self, problem: Problem, device: DeviceT) -> Iterable[Config]:
@@ -65,6 +67,25 @@ class Family(ABC, Generic[DeviceT]):
     @abstractmethod
     def plan(self, problem: Problem, config: Config, device: DeviceT, kernel: Any) -> Plan:
         """Lay out the mask for `kernel`, which is `device.load` of the compiled source."""
+
+    def precision_for(self, problem: Problem) -> str | None:
+        """What the family computes this problem in, or None where its operands lose nothing."""
+        return None if self.precision == str(problem.dtype).removeprefix("torch.") else self.precision
+
+    def reference(self, problem: Problem, config: Config, operands: Operands) -> tuple[Tensor, ...]:
+        """The outputs in float64. A family of lower precision rounds the operands as its kernel does."""
+        return all_ops()[problem.op].reference(problem, operands)
+
+    def rounding(self, problem: Problem, config: Config) -> Hashable:
+        """A key that candidates share only if their `reference` is the same, so that it is computed once.
+
+        A family whose knobs change how it rounds adds those knobs.
+        """
+        return type(self).reference, self.precision_for(problem)
+
+    def tolerance(self, problem: Problem) -> float:
+        """The largest error against `reference`. It is wider only where a kernel rounds its own results."""
+        return problem.tolerance
 
 
 def families(op: str, kind: str) -> dict[str, Family]:

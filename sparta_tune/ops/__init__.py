@@ -4,9 +4,20 @@ import functools
 import importlib
 import pkgutil
 
-from sparta_tune.ops.base import STRIP_ELEMENTS, Op, Operands, Params, Problem, mismatch, randn, strips
+from sparta_tune.ops.base import (
+    PRECISIONS,
+    STRIP_ELEMENTS,
+    Op,
+    Operands,
+    Params,
+    Problem,
+    mismatch,
+    randn,
+    strips,
+)
 
 __all__ = [
+    "PRECISIONS",
     "STRIP_ELEMENTS",
     "Op",
     "Operands",

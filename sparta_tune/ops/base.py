@@ -17,6 +17,9 @@ Operands = tuple[Any, ...]
 STRIP_ELEMENTS = 1 << 24
 """The most elements in a dense strip of a masked tensor that plain torch code may build."""
 
+PRECISIONS = ("bfloat16", "int8")
+"""What a problem may allow its operands to be rounded to, from the highest to the lowest."""
+
 _TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
 _TF32_TOLERANCE = 3e-3
 
@@ -27,7 +30,8 @@ class Problem:
 
     `rows` is the one size left to run time (activation rows, or the batch): a plan made for a problem
     must be right for any positive value of it. Every other size and layout is in `params`, read as
-    `problem["name"]`. `tf32` says that torch's setting lets float32 products use TF32.
+    `problem["name"]`. `tf32` says that torch's setting lets float32 products use TF32. `precision` is
+    the lowest of `PRECISIONS` that candidates may compute in; operands and outputs are of `dtype` still.
     """
 
     op: str
@@ -36,9 +40,19 @@ class Problem:
     rows: int
     params: Params = ()
     tf32: bool = False
+    precision: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.precision is not None and self.precision not in PRECISIONS:
+            raise ValueError(f"precision is {self.precision!r}, expected None or one of {PRECISIONS}")
 
     def __getitem__(self, name: str) -> Any:
         return dict(self.params)[name]
+
+    def allows(self, precision: str | None) -> bool:
+        """Whether a candidate may compute in `precision`. None is full precision."""
+        order = (None, *PRECISIONS)
+        return order.index(precision) <= order.index(self.precision)
 
     @property
     def bucket(self) -> int:
@@ -85,8 +99,14 @@ def strips(rows: int, row_elements: int) -> list[tuple[int, int]]:
     return [(start, min(rows, start + step)) for start in range(0, rows, step)]
 
 
-def mismatch(problem: Problem, found: Tensor | Sequence[Tensor], expected: Sequence[Tensor]) -> str | None:
-    """Why `found` is not the float64 `expected` up to rounding, or None if it is."""
+def mismatch(
+    problem: Problem,
+    found: Tensor | Sequence[Tensor],
+    expected: Sequence[Tensor],
+    tolerance: float | None = None,
+) -> str | None:
+    """Why `found` is not the float64 `expected` within `tolerance` (the problem's), or None if it is."""
+    tolerance = problem.tolerance if tolerance is None else tolerance
     outputs = (found,) if isinstance(found, Tensor) else found
     if len(outputs) != len(expected):
         return f"{len(outputs)} outputs, expected {len(expected)}"
@@ -99,9 +119,9 @@ def mismatch(problem: Problem, found: Tensor | Sequence[Tensor], expected: Seque
         worst, norm = error.max().item(), error.norm().item()
         if not math.isfinite(worst):
             return "the output holds NaN or infinity"
-        if norm > problem.tolerance * reference.norm().item():
+        if norm > tolerance * reference.norm().item():
             return f"error of norm {norm:.1e} in an output of norm {reference.norm().item():.1e}"
         # One wrong entry among millions would hide in the norm.
-        if worst > 4 * problem.tolerance * max(reference.max().item(), -reference.min().item()):
+        if worst > 4 * tolerance * max(reference.max().item(), -reference.min().item()):
             return f"an entry is off by {worst:.1e}"
     return None

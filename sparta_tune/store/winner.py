@@ -21,6 +21,8 @@ PROBLEM_FIELDS = {
     "dtype": str,
     "tf32": bool,
 }
+OPTIONAL_FIELDS = {"precision": str}
+"""Fields of a problem that its key has only where they are set, so that other keys stay as they are."""
 
 
 def winner_key(problem: Problem, device: Device) -> Key:
@@ -29,6 +31,7 @@ def winner_key(problem: Problem, device: Device) -> Key:
 
 
 def problem_key(problem: Problem) -> Key:
+    optional = {name: value for name in OPTIONAL_FIELDS if (value := getattr(problem, name)) is not None}
     return {
         "op": problem.op,
         "shape": list(problem.mask.shape),
@@ -37,6 +40,7 @@ def problem_key(problem: Problem) -> Key:
         "rows": problem.bucket,
         "dtype": str(problem.dtype).removeprefix("torch."),
         "tf32": problem.tf32,
+        **optional,
     }
 
 
@@ -45,7 +49,7 @@ def hardware_key(device: Device) -> Key:
 
 
 def hardware_of(key: Key) -> Key:
-    return {name: value for name, value in key.items() if name not in PROBLEM_FIELDS}
+    return {name: value for name, value in key.items() if name not in PROBLEM_FIELDS | OPTIONAL_FIELDS}
 
 
 def is_key(key: Key) -> bool:
@@ -54,12 +58,14 @@ def is_key(key: Key) -> bool:
     return (
         isinstance(key, dict)
         and all(isinstance(key.get(name), kind) for name, kind in fields.items())
+        and all(isinstance(key[name], kind) for name, kind in OPTIONAL_FIELDS.items() if name in key)
         and all(isinstance(size, int) for size in key["shape"])
     )
 
 
 def differences(here: Key, there: Key) -> list[str]:
     here, there = (key | key.get("params", {}) | {"params": None} for key in (here, there))
+    here |= {name: here.get(name) for name in OPTIONAL_FIELDS}
     names = [name for name in here if there.get(name) != here[name]]
     return [f"{name} is {here[name]} here and {there.get(name)} there" for name in names]
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from sparta_tune.backends import Device, Source, open_device
-from sparta_tune.families import families
+from sparta_tune.families import Family, families
 from sparta_tune.ops import Operands, Problem, all_ops
 from sparta_tune.store import Trial
 from sparta_tune.tuning.candidate import Built
@@ -75,7 +75,7 @@ class Bench:
             operands = self._sample(problem)
             if self._op.packs_first:
                 operands = (self._check.operands[0], *operands[1:])
-            Check(problem, operands)(self._checked(winner))
+            Check(problem, operands)(self._checked(winner), self._family(winner), winner.config)
             calls = [functools.partial(self._checked(b), torch.empty, *operands) for b in (winner, dense)]
             calls[1]()
             points.append([rows, *race(self.device, calls, _PROBE_MS, least=1)])
@@ -97,16 +97,20 @@ class Bench:
         calls = [functools.partial(self._checked(built), torch.empty, *self._timed) for built in entrants]
         return race(self.device, calls, budget_ms, least)
 
+    def _family(self, built: Built) -> Family:
+        assert self.device
+        return families(self._problem.op, self.device.torch_device.type)[built.family]
+
     def _checked(self, built: Built) -> Callable[..., Any]:
         """The candidate's `run`, which has passed the check. A weight is packed once, on the first call."""
         run = self._plans.pop(built.identity, None)
         if run is None:
             assert self.device and self._check
-            family = families(self._problem.op, self.device.torch_device.type)[built.family]
+            family = self._family(built)
             kernel = None if built.binary is None else self.device.load(built.binary)
             plan = family.plan(self._problem, built.config, self.device, kernel)
             run = _Packing(plan.run, plan.pack) if self._op.packs_first else plan.run
-            self._check(run)
+            self._check(run, family, built.config)
         self._plans[built.identity] = run
         while len(self._plans) > _PLANS_KEPT:
             del self._plans[next(iter(self._plans))]

@@ -23,10 +23,12 @@ class Built:
 
 
 def candidates(problem: Problem, device: Device, name: str = "") -> list[Trial]:
-    """Every legal config of every family, dense included, as trials that have no time yet."""
+    """Every legal config of every family whose precision is allowed, as trials that have no time yet."""
     described = describe(problem, device)
     found = []
     for family in families(problem.op, device.torch_device.type).values():
+        if not problem.allows(family.precision_for(problem)):
+            continue
         for config in family.configs(problem, device):
             work = family.work(problem, config, device)
             amounts = {feature: _short(amount) for feature, amount in asdict(work).items()}

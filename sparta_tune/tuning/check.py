@@ -1,12 +1,13 @@
 """The gate that every candidate passes before it is timed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparta_tune.ops import Operands, Problem, all_ops, mismatch
+from sparta_tune.families import Config, Family
+from sparta_tune.ops import Operands, Problem, mismatch
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -16,21 +17,18 @@ class WrongResult(Exception):
 
 
 class Check:
-    """Random operands for a problem, and what the op's float64 reference makes of them."""
+    """Random operands for a problem, and what each family's float64 reference makes of them."""
 
     def __init__(self, problem: Problem, operands: Operands) -> None:
         self.problem, self.operands = problem, operands
-        self._expected = all_ops()[problem.op].reference(problem, operands)
-        self._rounded = None
-        if problem.dtype is not torch.float64 and all(tensor.numel() for tensor in self._expected):
-            self._rounded = [(single := tensor.float(), _sizes(single)) for tensor in self._expected]
+        self._references: dict[Hashable, _Reference] = {}
 
-    def __call__(self, run: Callable[..., Any]) -> None:
+    def __call__(self, run: Callable[..., Any], family: Family, config: Config) -> None:
         """Raises `WrongResult` unless `run(empty, *operands)` is right and leaves its operands alone."""
         copies = [t.clone() if isinstance(t, Tensor) else t for t in self.operands]
         found = run(_nan_empty, *copies)
         outputs = (found,) if isinstance(found, Tensor) else found
-        if not self._is_well_within(outputs) and (error := mismatch(self.problem, outputs, self._expected)):
+        if error := self._reference(family, config).mismatch(outputs, family.tolerance(self.problem)):
             raise WrongResult(error)
         for copy, operand in zip(copies, self.operands, strict=True):
             if isinstance(copy, Tensor) and not torch.equal(_bits(copy), _bits(operand)):
@@ -39,14 +37,34 @@ class Check:
         for output in outputs:
             output.fill_(torch.nan)
 
-    def _is_well_within(self, outputs: Sequence[Tensor]) -> bool:
+    def _reference(self, family: Family, config: Config) -> "_Reference":
+        key = family.rounding(self.problem, config)
+        if key not in self._references:
+            expected = family.reference(self.problem, config, self.operands)
+            self._references[key] = _Reference(self.problem, expected)
+        return self._references[key]
+
+
+class _Reference:
+    def __init__(self, problem: Problem, expected: Sequence[Tensor]) -> None:
+        self._problem, self._expected = problem, expected
+        self._rounded = None
+        if problem.dtype is not torch.float64 and all(tensor.numel() for tensor in expected):
+            self._rounded = [(single := tensor.float(), _sizes(single)) for tensor in expected]
+
+    def mismatch(self, outputs: Sequence[Tensor], tolerance: float) -> str | None:
+        if self._is_well_within(outputs, tolerance):
+            return None
+        return mismatch(self._problem, outputs, self._expected, tolerance)
+
+    def _is_well_within(self, outputs: Sequence[Tensor], tolerance: float) -> bool:
         """A stricter `mismatch` at a tenth of the cost: in float32, with half the tolerance.
 
         Rounding the reference moves it by under 1% of the tolerance, so what passes here passes there.
         """
         if self._rounded is None or len(outputs) != len(self._rounded):
             return False
-        limit = self.problem.tolerance / 2
+        limit = tolerance / 2
         for output, (reference, (norm, largest)) in zip(outputs, self._rounded, strict=True):
             if output.shape != reference.shape:
                 return False

@@ -78,7 +78,8 @@ def check(family, problem, config, device, rows=(), empty=nan_empty, edit=lambda
         operands = edit(op.sample(sized, torch.Generator(device.torch_device).manual_seed(count)))
         before = [(t, t.clone()) for t in operands if isinstance(t, torch.Tensor)]
         first = plan.pack(operands[0]) if op.packs_first else operands[0]
-        error = mismatch(sized, plan.run(empty, first, *operands[1:]), op.reference(sized, operands))
+        found = plan.run(empty, first, *operands[1:])
+        error = mismatch(sized, found, family.reference(sized, config, operands), family.tolerance(sized))
         assert error is None, f"{family.name} {config} on {sized}: {error}"
         for tensor, copy in before:
             torch.testing.assert_close(tensor, copy, rtol=0, atol=0, equal_nan=True)

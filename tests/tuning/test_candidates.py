@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sparta_tune import Mask, tune
+from sparta_tune.families import dense_family
 from sparta_tune.ops import Problem, all_ops, mismatch
 from sparta_tune.store import Cache, read_trials
 from sparta_tune.tuning import worker
@@ -89,7 +90,7 @@ def test_the_quick_check_agrees_with_the_float64_comparison(exponent, everywhere
     found = found.to(dtype)
     if mismatch(problem, found, [expected]):
         with pytest.raises(WrongResult):
-            Check(problem, operands)(lambda *_: found)
+            Check(problem, operands)(lambda *_: found, dense_family("spmm"), {})
     else:
-        Check(problem, operands)(lambda *_: found)
+        Check(problem, operands)(lambda *_: found, dense_family("spmm"), {})
         assert found.isnan().all()
