@@ -19,10 +19,12 @@ class Source:
 
     text: str
     options: tuple[str, ...] = ()
+    features: frozenset[str] = frozenset()
+    """Those of `Device.features` that it is compiled for, and cannot run without."""
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(repr((self.text, self.options)).encode()).hexdigest()
+        return hashlib.sha256(repr((self.text, self.options, *sorted(self.features))).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Device(ABC):
     """One CPU or GPU. Only `compile` may import a compiler."""
 
     torch_device: torch.device
+    features: frozenset[str] = frozenset()
+    """The instructions that it has beyond those of its `target`."""
 
     @property
     @abstractmethod
@@ -54,7 +58,7 @@ class Device(ABC):
     @property
     @abstractmethod
     def target(self) -> str:
-        """What a binary depends on: devices with one target run each other's binaries."""
+        """What a binary depends on: devices with one target and its source's features run it."""
 
     @abstractmethod
     def compiler(self) -> str:
@@ -65,7 +69,7 @@ class Device(ABC):
 
     @abstractmethod
     def load(self, binary: bytes) -> Any:
-        """The kernel, in the form that this backend's families launch."""
+        """The kernel, as this backend's families launch it. Raises `Unavailable` if it cannot run here."""
 
     @abstractmethod
     def show(self, source: Source) -> str:

@@ -258,8 +258,8 @@ def _require_runnable(problem: Problem, device: torch.device, winner: Winner) ->
     if winner.family == DENSE:
         return
     opened = open_device(device)
-    if winner.key["target"] != opened.target:
-        raise Unavailable(f"its kernels are for {winner.key['target']}, and this is {opened.target}")
+    if obstacle := winner.obstacle(opened):
+        raise Unavailable(obstacle)
     family = families(problem.op, device.type).get(winner.family)
     if family is None or not winner.is_current(family, problem, opened):
         raise Unavailable("its kernels are from another version of sparta_tune")

@@ -113,7 +113,7 @@ def serve_request(pickled: bytes) -> _Reply:
             family_of = families(item.problem.op, item.device.type).get
             for winner in request.known:
                 family = family_of(winner.family)
-                same = winner.key == winner_key(item.problem, device)
+                same = winner.key == winner_key(item.problem, device) and not winner.obstacle(device)
                 if same and family and winner.is_current(family, item.problem, device):
                     return _Reply(Outcome(winner, cached=True))
             # A cache's own lock would not keep apart the workers of one machine that each have a cache.

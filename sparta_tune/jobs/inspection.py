@@ -63,7 +63,10 @@ def foreign(winners: Iterable[Winner]) -> Counter[str]:
     found: Counter[str] = Counter()
     for winner in winners:
         try:
-            differing = differences(hardware_key(open_device(_kind(winner))), hardware_of(winner.key))
+            device = open_device(_kind(winner))
+            differing = differences(hardware_key(device), hardware_of(winner.key))
+            if not differing and (obstacle := winner.obstacle(device)):
+                differing = [obstacle]
         except Unavailable as error:
             differing = [f"they are for {winner.key['device']}, and {error}"]
         found.update([", ".join(differing)] if differing else [])
@@ -81,6 +84,8 @@ def findings(cache: Cache) -> Iterator[tuple[str, bool, str]]:
             yield kind, False, str(error)
             continue
         about = ", ".join(f"{name} {value}" for name, value in hardware_key(device).items())
+        if isinstance(device, Cpu):
+            about += f", features {' '.join(sorted(device.features)) or 'none'}"
         try:
             yield kind, True, f"{about}; {device.compiler()} {_try_a_kernel(device)}"
         except Unavailable as error:

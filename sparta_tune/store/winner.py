@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sparta_tune.backends import Device
-from sparta_tune.families import Config, Family
+from sparta_tune.families import DENSE, Config, Family
 from sparta_tune.ops import Problem
 
 Key = dict[str, Any]
@@ -27,7 +27,11 @@ OPTIONAL_FIELDS = {"precision": str}
 
 def winner_key(problem: Problem, device: Device) -> Key:
     """Everything that decides which kernel is fastest, as plain JSON values."""
-    return problem_key(problem) | hardware_key(device)
+    key = problem_key(problem) | hardware_key(device)
+    # With a precision, features decide which kernels compete. Without, the key is that of format 1.
+    if problem.precision and device.features:
+        key["features"] = " ".join(sorted(device.features))
+    return key
 
 
 def problem_key(problem: Problem) -> Key:
@@ -93,6 +97,17 @@ class Winner:
     reason: str = ""
     complete: bool = True
     """False where the time budget ended the search early, so that a later call searches again."""
+    features: list[str] = field(default_factory=list)
+    """The device's features that its binary uses."""
+
+    def obstacle(self, device: Device) -> str:
+        """Why `device` cannot execute this winner's kernel, or "" if it can, however fast."""
+        if self.family == DENSE:
+            return ""
+        if self.key["target"] != device.target:
+            return f"its kernels are for {self.key['target']}, and this is {device.target}"
+        missing = sorted(set(self.features) - device.features)
+        return f"its kernels need {', '.join(missing)}, which this device lacks" if missing else ""
 
     def is_current(self, family: Family, problem: Problem, device: Device) -> bool:
         """Whether `family` still renders the source that this winner was checked with."""

@@ -180,6 +180,7 @@ class Search:
             winner = Winner(key, best.family, best.config, rows, dense_ms, tuned_ms, reason=self._reason(""))
             if source := session.source(best.family, best.config):
                 winner = replace(winner, source=source.digest, binary=binary_name(source, session.device))
+                winner = replace(winner, features=sorted(source.features))
             return replace(winner, profile=profile), built.binary
         ms = session.dense_ms or 0.0
         why = "no sparse kernel ran" if self._sparse else "no sparse kernel serves this problem"

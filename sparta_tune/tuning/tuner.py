@@ -90,6 +90,8 @@ class Tuner:
             winner = self.cache.winner(key)
             if winner is None:
                 return Outcome(reason=self._nearest(key))
+            if obstacle := winner.obstacle(opened):
+                return Outcome(reason=f"the cached winner cannot run: {obstacle}")
             family = families(problem.op, device.type).get(winner.family)
             if family is None:
                 return Outcome(reason=f"the cached winner's family, {winner.family}, no longer exists")
@@ -181,6 +183,7 @@ class Tuner:
         source = session.source(winner.family, winner.config)
         name = binary_name(source, session.device) if source else None
         winner = replace(winner, source=source.digest if source else None, binary=name)
+        winner = replace(winner, features=sorted(source.features) if source else [])
         self.cache.put_winner(winner)
         return Outcome(winner, built.binary, cached=True)
 

@@ -11,6 +11,7 @@ import tvm
 from tvm.s_tir import pipeline
 
 from sparta_tune.backends.base import Source
+from sparta_tune.backends.cpu.features import llvm_attributes
 
 _LAUNCH_POINTER = re.compile(r"^@__TVMBackendParallelLaunch = .*$", re.MULTILINE)
 # The schedule has vectorised and unrolled what matters. LLVM would spend seconds on the edge loops.
@@ -51,7 +52,8 @@ def schedule(source: Source) -> Any:
 
 def build(source: Source, llvm: dict[str, Any]) -> Any:
     """The kernel as TVM's LLVM module, whose `inspect_source("asm")` is the assembly."""
-    target = tvm.target.Target({"kind": "llvm", "cl-opt": _LLVM_OPTIONS, **llvm})
+    attributes = [*llvm["mattr"], *llvm_attributes(source.features)]
+    target = tvm.target.Target({"kind": "llvm", "cl-opt": _LLVM_OPTIONS, **llvm, "mattr": attributes})
     return tvm.tirx.build(schedule(source).mod, target=target, pipeline="sparta_tune")
 
 

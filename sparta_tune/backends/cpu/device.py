@@ -13,6 +13,13 @@ from typing import Any, ClassVar
 import torch
 
 from sparta_tune.backends.base import Device, Source, Unavailable, Work
+from sparta_tune.backends.cpu.features import (
+    WITH_AVX2,
+    WITH_AVX512,
+    host_features,
+    marked,
+    unmarked,
+)
 
 _CYCLES_PER_MS = 2.5e6
 _FAR_BYTES_PER_CYCLE = 6
@@ -29,6 +36,8 @@ class InstructionSet:
     mcpu: str
     """A level rather than a model, so that a binary serves every CPU with these instructions."""
     mattr: tuple[str, ...] = ()
+    extensions: frozenset[str] = frozenset()
+    """The features that go with vectors of this width."""
 
     @property
     def llvm(self) -> dict[str, Any]:
@@ -36,8 +45,8 @@ class InstructionSet:
 
 
 # Left to its preference, LLVM splits many 512-bit stores in two.
-AVX512 = InstructionSet("avx512", 16, 32, "x86_64-linux-gnu", "x86-64-v4", ("-prefer-256-bit",))
-AVX2 = InstructionSet("avx2", 8, 16, "x86_64-linux-gnu", "x86-64-v3")
+AVX512 = InstructionSet("avx512", 16, 32, "x86_64-linux-gnu", "x86-64-v4", ("-prefer-256-bit",), WITH_AVX512)
+AVX2 = InstructionSet("avx2", 8, 16, "x86_64-linux-gnu", "x86-64-v3", (), WITH_AVX2)
 SSE = InstructionSet("sse", 4, 16, "x86_64-linux-gnu", "x86-64")
 NEON = InstructionSet("neon", 4, 32, "aarch64-linux-gnu", "generic")
 
@@ -52,8 +61,13 @@ class Cpu(Device):
     l2: int
     openmp: bool
     """Whether kernels can reach torch's OpenMP threads. If not, they run on the calling thread."""
+    features: frozenset[str] = frozenset()
+    """Such as `avx512_vnni` and `amx_bf16`. Those that do not go with `isa` are dropped."""
 
     torch_device: ClassVar[torch.device] = torch.device("cpu")  # type: ignore[misc]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "features", self.isa.extensions & frozenset(self.features))
 
     @property
     def lanes(self) -> int:
@@ -79,11 +93,15 @@ class Cpu(Device):
     def compile(self, source: Source) -> bytes:
         from sparta_tune.backends.cpu import compiler
 
-        return compiler.compile_object(source, self.isa.llvm, self.openmp)
+        return marked(compiler.compile_object(source, self.isa.llvm, self.openmp), source.features)
 
     def load(self, binary: bytes) -> Callable[..., None]:
         """A function of the kernel's arguments: numbers, and tensors' `data_ptr()`."""
-        return _load(binary)
+        code, needed = unmarked(binary)
+        # The host is asked again: this object may have been made in another process, or for a test.
+        if needed and (missing := needed - (self.features & host_features())):
+            raise Unavailable(f"the kernel needs {', '.join(sorted(missing))}, which this CPU lacks")
+        return _load(code)
 
     def show(self, source: Source) -> str:
         from sparta_tune.backends.cpu import compiler
@@ -120,6 +138,7 @@ def open_device(device: torch.device) -> Cpu:
         l1=facts.get("l1d_cache_size") or 32 << 10,
         l2=facts.get("l2_cache_size") or 512 << 10,
         openmp=torch.backends.openmp.is_available() and hasattr(ctypes.CDLL(None), "GOMP_parallel"),
+        features=host_features(),
     )
 
 

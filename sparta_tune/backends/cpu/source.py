@@ -4,7 +4,7 @@ import functools
 import hashlib
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,14 @@ from typing import Any
 from sparta_tune.backends.base import Source
 
 
-def tir_source(build: Callable[..., Any], **constants: int | bool | str) -> Source:
+def tir_source(
+    build: Callable[..., Any], features: Iterable[str] = (), /, **constants: int | bool | str
+) -> Source:
     """The source of the kernel that `build(**constants)` returns as a TVM schedule.
 
     `build` is a module-level function that imports TVM when called. Rendering its TensorIR would need
     TVM too, so the text is a recipe: the call, and a digest of all the code that takes part in it.
+    `features` are those of the device's that the kernel uses: LLVM is told of no others.
     """
     recipe = {
         "module": build.__module__,
@@ -24,7 +27,7 @@ def tir_source(build: Callable[..., Any], **constants: int | bool | str) -> Sour
         "constants": constants,
         "code": _code_digest(inspect.getfile(build)),
     }
-    return Source(json.dumps(recipe, sort_keys=True))
+    return Source(json.dumps(recipe, sort_keys=True), features=frozenset(features))
 
 
 @functools.cache
