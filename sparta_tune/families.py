@@ -5,8 +5,9 @@ import importlib
 import os
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
@@ -91,7 +92,7 @@ class Family(ABC, Generic[DeviceT]):
 def families(op: str, kind: str) -> dict[str, Family]:
     """The families for a primitive on `kind` ("cpu" or "cuda") devices, by name.
 
-    They are the `FAMILIES` of the modules in `kernels/aten` and `kernels/<kind>`, and of the modules
+    They are the `FAMILIES` of the modules under `kernels/aten` and `kernels/<kind>`, and of the modules
     that `$SPARTA_TUNE_FAMILIES` names, separated by commas.
     """
     plugins = [name for name in os.environ.get("SPARTA_TUNE_FAMILIES", "").split(",") if name]
@@ -107,7 +108,14 @@ def dense_family(op: str) -> Family:
 
 @functools.cache
 def _package_families(folder: str) -> list[Family]:
-    package = importlib.import_module(f"sparta_tune.kernels.{folder}")
-    names = [found.name for found in pkgutil.iter_modules(package.__path__) if not found.ispkg]
-    modules = [importlib.import_module(f"{package.__name__}.{name}") for name in names]
+    modules = _modules(f"sparta_tune.kernels.{folder}")
     return [family for module in modules for family in getattr(module, "FAMILIES", ())]
+
+
+def _modules(name: str) -> Iterator[ModuleType]:
+    """A package and all that it holds, but for the modules that emit TensorIR, which import TVM."""
+    module = importlib.import_module(name)
+    yield module
+    for found in pkgutil.iter_modules(getattr(module, "__path__", [])):
+        if found.name != "tir" and not found.name.endswith("_kernel"):
+            yield from _modules(f"{name}.{found.name}")

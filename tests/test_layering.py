@@ -1,6 +1,7 @@
 """Imports point down the architecture, and only the worker imports a compiler."""
 
 import ast
+import re
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -40,5 +41,7 @@ def test_compilers_are_imported_by_few_modules():
         for path, _ in sources()
         if {name.split(".")[0] for name in imports(path, top_level=True)} & {"tvm", "xgboost"}
     }
-    outside_tir = {name for name in importers if not name.startswith("kernels/cpu/tir/")}
+    outside_tir = {
+        name for name in importers if not re.fullmatch(r"kernels/cpu/(tir/.*|.*_kernel\.py)", name)
+    }
     assert outside_tir == {"sparta_tune/backends/cpu/compiler.py", "sparta_tune/tuning/cost_model.py"}

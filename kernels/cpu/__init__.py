@@ -1,1 +1,5 @@
-"""CPU families: TensorIR with TVM schedules, one family a file."""
+"""CPU families, in a package for each module of `ops`.
+
+A module whose name ends in `_kernel` emits TensorIR, as `tir` does. These import TVM, so other modules import
+them only inside a `build` function.
+"""

@@ -32,11 +32,11 @@ def tir_source(
 
 @functools.cache
 def _code_digest(family_file: str) -> str:
-    shared = Path(str(resources.files("sparta_tune.kernels.cpu"))) / "tir"
+    shared = Path(str(resources.files("sparta_tune.kernels.cpu")))
     here = Path(__file__).parent
     files = [
         Path(family_file),
-        *sorted(shared.glob("*.py")),
+        *sorted(shared.rglob("*.py")),
         here / "compiler.py",
         *sorted(here.glob("*.ll")),
     ]

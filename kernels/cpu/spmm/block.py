@@ -18,8 +18,8 @@ from sparta_tune.families import Config, Family, Plan
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Problem
 
+from ..batched import offsets_of
 from . import slices
-from .batched import offsets_of
 
 _MOST_PADDING = 1.8
 """Products per kept weight. Past it a block never wins; a tiny mask tries them all the same."""
@@ -27,10 +27,10 @@ _SAMPLED_STRIPS, _STRIP_ROWS = 4, 96
 
 
 def build(lanes: int, vectors: int, members: int, run: int, dtype: str) -> Any:
-    from .tir import panel
-    from .tir.slices import Tile, together
+    from . import panel_kernel
+    from .slices_kernel import Tile, together
 
-    return panel.build(Tile(lanes, vectors, members, run), dtype, together)
+    return panel_kernel.build(Tile(lanes, vectors, members, run), dtype, together)
 
 
 def _groups(mask: Mask, breaks: np.ndarray, members: int, alike: bool) -> np.ndarray:

@@ -20,23 +20,23 @@ from sparta_tune.families import Config, Empty, Family, Plan
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Problem
 
-from . import batched
-from .batched import offsets_of, round_up, segments
-from .panels import Panels, workspace
+from .. import batched
+from ..batched import offsets_of, round_up, segments
+from .packing import Panels, workspace
 
 _LEAST_TILE_FILL = 0.08
 
 
 def build_dots(lanes: int, members: int) -> Any:
-    from .tir import sddmm
+    from . import sddmm_kernel
 
-    return sddmm.dots(lanes, members)
+    return sddmm_kernel.dots(lanes, members)
 
 
 def build_tiles(lanes: int, members: int, vectors: int) -> Any:
-    from .tir import sddmm
+    from . import sddmm_kernel
 
-    return sddmm.tiles(lanes, members, vectors)
+    return sddmm_kernel.tiles(lanes, members, vectors)
 
 
 @functools.lru_cache(maxsize=32)

@@ -10,9 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from . import attention
-from .attention import Call, Unit
-from .builder import (
+from ..tir.builder import (
     Array,
     Expr,
     Function,
@@ -27,9 +25,11 @@ from .builder import (
     when,
     workers,
 )
-from .products import Products, offsets
-from .simd import LOG2_E, LOWEST, clear, exp2, hold, larger, where_set
-from .vectors import transpose
+from ..tir.products import Products, offsets
+from ..tir.simd import LOG2_E, LOWEST, clear, exp2, hold, larger, where_set
+from ..tir.vectors import transpose
+from . import fused_kernel
+from .fused_kernel import Call, Unit
 
 _LAYOUT = "starts whole key_list bits"
 
@@ -171,10 +171,10 @@ class _Tile:
 def forward(shape: Shape) -> Any:
     products, lanes, height, vectors = Products(shape.lanes), shape.lanes, shape.height, range(shape.vectors)
     with function() as f:
-        call = attention.declare(f, "q k v out lse", _LAYOUT)
-        with workers(call.threads) as worker, attention.forward_units(call, worker) as unit:
-            q, k, values, out, lse = attention.tensors(call)
-            queries, sums, scores = attention.buffers(
+        call = fused_kernel.declare(f, "q k v out lse", _LAYOUT)
+        with workers(call.threads) as worker, fused_kernel.forward_units(call, worker) as unit:
+            q, k, values, out, lse = fused_kernel.tensors(call)
+            queries, sums, scores = fused_kernel.buffers(
                 call, worker, queries=call.dim * height, sums=call.value_dim * height, scores=0
             )
             tile = _Tile(shape, products, call, unit)
@@ -223,21 +223,21 @@ def forward(shape: Shape) -> Any:
             one = broadcast(1.0, lanes)  # Only an empty row's total is less.
             tile.scatter(sums, call.value_dim, out, lambda v: one / larger(one, tile.vector(state, 1, v)))
             with loop(tile.rows, name="row") as i:
-                lse[tile.top + i] = attention.log_sum_exp(state[i], state[height + i])
+                lse[tile.top + i] = fused_kernel.log_sum_exp(state[i], state[height + i])
     return products.schedule(f)
 
 
 def backward(shape: Shape) -> Any:
     products, lanes, height, vectors = Products(shape.lanes), shape.lanes, shape.height, range(shape.vectors)
     with function() as f:
-        call = attention.declare(f, "grad q k v out lse dq dk dv", _LAYOUT)
+        call = fused_kernel.declare(f, "grad q k v out lse dq dk dv", _LAYOUT)
         with workers(call.threads) as worker:
-            grad, q, k, values, out, lse, dq, dk, dv = attention.tensors(call)
+            grad, q, k, values, out, lse, dq, dk, dv = fused_kernel.tensors(call)
             size, span = T.max(call.dim, call.value_dim) * height, call.span * height
-            queries, grads, sums, weights, slopes, state = attention.buffers(
+            queries, grads, sums, weights, slopes, state = fused_kernel.buffers(
                 call, worker, queries=size, grads=size, sums=size, weights=span, slopes=span, state=0
             )
-            with attention.backward_units(call, worker, dk, dv) as (unit, own):
+            with fused_kernel.backward_units(call, worker, dk, dv) as (unit, own):
                 tile = _Tile(shape, products, call, unit)
                 tile.gather(q, call.dim, queries, call.scale * T.float32(LOG2_E))
                 tile.gather(grad, call.value_dim, grads, T.float32(1))
@@ -263,7 +263,7 @@ def backward(shape: Shape) -> Any:
                     with loop(count, name="key") as j:
                         for v in vectors:
                             shifted = tile.vector(weights, j, v) - tile.vector(state, 0, v)
-                            tile.put(weights, j, v, attention.probability(shifted))
+                            tile.put(weights, j, v, fused_kernel.probability(shifted))
                     with loop(T.truncdiv(count, shape.members), name="group") as g:
                         j = let(g * shape.members)
                         for m, row in enumerate(tile.dots(values, call.value_dim, let(first + j), grads)):

@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-from . import attention
-from .attention import Call, Unit
-from .builder import Array, Expr, Function, T, broadcast, ceildiv, function, let, loop, when, workers
-from .products import Products
-from .simd import LOG2_E, add, exponentials, first_lanes, fold, hold, lane, larger
+from ..tir.builder import Array, Expr, Function, T, broadcast, ceildiv, function, let, loop, when, workers
+from ..tir.products import Products
+from ..tir.simd import LOG2_E, add, exponentials, first_lanes, fold, hold, lane, larger
+from . import fused_kernel
+from .fused_kernel import Call, Unit
 
 _LAYOUT = "starts key_list"
 _WIDE = 4
@@ -71,27 +71,27 @@ class _Row:
 def forward(lanes: int, members: int) -> Any:
     products = Products(lanes)
     with function() as f:
-        call = attention.declare(f, "q k v out lse", _LAYOUT)
-        with workers(call.threads) as worker, attention.forward_units(call, worker) as unit:
-            q, k, v, out, lse = attention.tensors(call)
-            (weights,) = attention.buffers(call, worker, weights=0)
+        call = fused_kernel.declare(f, "q k v out lse", _LAYOUT)
+        with workers(call.threads) as worker, fused_kernel.forward_units(call, worker) as unit:
+            q, k, v, out, lse = fused_kernel.tensors(call)
+            (weights,) = fused_kernel.buffers(call, worker, weights=0)
             row = _Row(members, products, call, unit)
             row.scores(q, k, weights)
             top, total = exponentials(weights, weights, 0, row.count, T.float32(1), lanes)
             one = broadcast(1.0, lanes)  # Only an empty row's total is less.
             row.mix(v, call.value_dim, weights, out, hold(one / larger(one, total)))
-            lse[row.query] = attention.log_sum_exp(lane(top, 0), lane(total, 0))
+            lse[row.query] = fused_kernel.log_sum_exp(lane(top, 0), lane(total, 0))
     return products.schedule(f)
 
 
 def backward(lanes: int, members: int) -> Any:
     products = Products(lanes)
     with function() as f:
-        call = attention.declare(f, "grad q k v out lse dq dk dv", _LAYOUT)
+        call = fused_kernel.declare(f, "grad q k v out lse dq dk dv", _LAYOUT)
         with workers(call.threads) as worker:
-            grad, q, k, v, out, lse, dq, dk, dv = attention.tensors(call)
-            weights, slopes = attention.buffers(call, worker, weights=call.span, slopes=0)
-            with attention.backward_units(call, worker, dk, dv) as (unit, own):
+            grad, q, k, v, out, lse, dq, dk, dv = fused_kernel.tensors(call)
+            weights, slopes = fused_kernel.buffers(call, worker, weights=call.span, slopes=0)
+            with fused_kernel.backward_units(call, worker, dk, dv) as (unit, own):
                 row = _Row(members, products, call, unit)
                 row.scores(q, k, weights)
                 row.dots(grad, v, call.value_dim, slopes, T.float32(1))
@@ -110,7 +110,7 @@ def backward(lanes: int, members: int) -> Any:
                         first_lanes(row.count - i * lanes, a.load(i * lanes, lanes), 0.0)
                         for a in (weights, slopes)
                     )
-                    weight = attention.probability(score - shift)
+                    weight = fused_kernel.probability(score - shift)
                     weights.store(i * lanes, weight)
                     slopes.store(i * lanes, (pull - delta) * weight * broadcast(call.scale, lanes))
                 row.mix(k, call.dim, slopes, dq, broadcast(1.0, lanes))

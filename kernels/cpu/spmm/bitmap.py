@@ -17,8 +17,8 @@ from sparta_tune.families import Config, Family, Plan
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Problem
 
-from . import slices, spmm_block
-from .batched import Arguments, offsets_of
+from ..batched import Arguments, offsets_of
+from . import block, slices
 
 _MOST_ROWS, _TALLEST = 16, 8
 _LEAST_KEPT = 1.8
@@ -33,9 +33,9 @@ def _ways(height: int) -> int:
 
 
 def build(lanes: int, height: int, dtype: str) -> Any:
-    from . import tir
-    from .tir import T, let, loop
-    from .tir.vectors import expand, expand_ir
+    from .. import tir
+    from ..tir import T, let, loop
+    from ..tir.vectors import expand, expand_ir
 
     ways = _ways(height)
     with tir.function() as f:
@@ -110,7 +110,7 @@ def by_bitmaps(mask: Mask, lanes: int, ways: int) -> tuple[np.ndarray, np.ndarra
 
 
 def _kept_per_vector(mask: Mask, lanes: int) -> float:
-    return 1 / max(1 / lanes, spmm_block.blocks_per_entry(mask, lanes))
+    return 1 / max(1 / lanes, block.blocks_per_entry(mask, lanes))
 
 
 class Bitmap(Family[Cpu]):
@@ -149,7 +149,7 @@ class Bitmap(Family[Cpu]):
         indices = (a.astype(np.int32) for a in (bounds, starts, mask.indptr[:-1:lanes]))
         worker_size = slices.whole_pages(ins * config["height"])
         layout = Arguments(*indices, entries, ins, outs, chunks, worker_size)
-        run = slices.runner(problem, kernel, layout, worker_size)
+        run = slices.spmm_run(problem, kernel, layout, worker_size)
         # The last vector is loaded whole.
         return Plan(run, slices.packer(slots, mask.nnz + lanes, problem.dtype), any_rank=True)
 

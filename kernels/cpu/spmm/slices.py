@@ -1,4 +1,4 @@
-"""The weight's layout for the panel kernel (`tir/panel.py`), and the plan that calls it.
+"""The weight's layout for the panel kernel (`panel_kernel.py`), and the plan that calls it.
 
 Weight rows are cut into chunks of about equal work, and columns into tiles of `depth`. Within one chunk and
 tile, rows form slices of `members`, which the kernel runs in step, so that their sums share the registers.
@@ -20,13 +20,13 @@ from sparta_tune.families import Config, Empty, Plan
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Problem
 
-from .batched import Arguments, offsets_of, segments
+from ..batched import Arguments, offsets_of, segments
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 LARGEST_OFFSET = 2 * 0xFFFF
 """Offsets into a tile are 16 bits, and count pairs of floats: x86 scales an index by 8 for free."""
 QUEUE_FLOATS = 32
-"""The end of a worker's scratch holds its queue of tasks (`tir/stealing.py`)."""
+"""The end of a worker's scratch holds its queue of tasks (`../tir/stealing.py`)."""
 MOST_ENTRIES = 1 << 27
 """With padding, steps must still fit 32 bits."""
 
@@ -218,11 +218,11 @@ def plan(
 ) -> Plan:
     """Calls a kernel on the slices, `more` and `sizes`, whose last is each worker's floats of scratch."""
     layout = Arguments(*arrays(slices, slices.offsets.astype(np.uint16)), *more, *sizes)
-    run = runner(problem, kernel, layout, sizes[-1])
+    run = spmm_run(problem, kernel, layout, sizes[-1])
     return Plan(run, packer(slices.slots, slices.size, values), any_rank=True)
 
 
-def runner(problem: Problem, kernel: Any, layout: Arguments, worker_size: int) -> Callable[..., Tensor]:
+def spmm_run(problem: Problem, kernel: Any, layout: Arguments, worker_size: int) -> Callable[..., Tensor]:
     """`Plan.run` for an SpMM kernel whose workers each take `worker_size` floats of scratch."""
     outs, dtype, cpu, worker_bytes = (
         problem.mask.shape[0],

@@ -6,11 +6,11 @@ be transposed or cut short.
 
 from typing import Any
 
-from .builder import Array, Expr, T, ceildiv, function, integer, let, loop, otherwise, when, workers
-from .packing import operand
-from .products import Products, share, split
-from .simd import LINE, copy
-from .vectors import transpose
+from ..tir.builder import Array, Expr, T, ceildiv, function, integer, let, loop, otherwise, when, workers
+from ..tir.products import Products, share, split
+from ..tir.simd import LINE, copy
+from ..tir.vectors import transpose
+from .packing_kernel import operand
 
 
 def build(lanes: int, members: int, vectors: int, strip: int, ahead: int) -> Any:

@@ -1,4 +1,4 @@
-"""The plan's side of `tir/packing.py`: dense operands that a kernel may first copy into panels."""
+"""The plan's side of `packing_kernel.py`: dense operands that a kernel may first copy into panels."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sparta_tune.backends.cpu import scratch
 
-from .batched import round_up
+from ..batched import round_up
 
 _LARGEST_SCRATCH = 1 << 26
 

@@ -1,8 +1,8 @@
 """Direct sparse convolution, with no im2col buffer: each kept weight multiplies a shifted run of its input.
 
-`bands.py` lays out the input. The weight is sliced as a linear layer's is (`slices.py`), with a column for
-each input channel and tap, and tiles of `depth` channels. `unstructured` is for scattered weights, and
-`block` for output channels that keep the same ones, as after pruning whole channels or filters.
+`planes.py` lays out the input. The weight is sliced as a linear layer's is (`../spmm/slices.py`), with a
+column for each input channel and tap, and tiles of `depth` channels. `unstructured` is for scattered weights,
+and `block` for output channels that keep the same ones, as after pruning whole channels or filters.
 """
 
 from collections.abc import Iterable
@@ -18,8 +18,9 @@ from sparta_tune.families import Config, Empty, Family, Plan
 from sparta_tune.ops import Problem
 from sparta_tune.ops.conv import Window
 
-from . import bands, slices, spmm_block
-from .batched import Arguments
+from ..batched import Arguments
+from ..spmm import block, slices
+from . import planes
 
 _MOST_COLUMNS = 0xFFFF
 """In one tile: they are numbered in 16 bits."""
@@ -29,17 +30,19 @@ _LARGEST_SIDE = 1 << 30
 
 
 def build(lanes: int, vectors: int, members: int, shared: bool, stride: int, channels_last: bool) -> Any:
-    from .tir import conv
-    from .tir.slices import Tile, apart, together
+    from ..spmm.slices_kernel import Tile, apart, together
+    from . import direct_kernel
 
-    return conv.build(Tile(lanes, vectors, members), together if shared else apart, stride, channels_last)
-
-
-def _bands(problem: Problem, config: Config, device: Cpu) -> bands.Bands:
-    return bands.cut(problem, config["band"], device.lanes, config["vectors"] * device.lanes)
+    return direct_kernel.build(
+        Tile(lanes, vectors, members), together if shared else apart, stride, channels_last
+    )
 
 
-def _chunks(problem: Problem, config: Config, cut: bands.Bands, device: Cpu) -> int:
+def _bands(problem: Problem, config: Config, device: Cpu) -> planes.Bands:
+    return planes.cut(problem, config["band"], device.lanes, config["vectors"] * device.lanes)
+
+
+def _chunks(problem: Problem, config: Config, cut: planes.Bands, device: Cpu) -> int:
     outs = problem.mask.shape[0]
     count, tasks = -(-outs // config["chunk"]), problem.rows * cut.count
     if tasks * count % device.threads and tasks * count < 6 * device.threads:
@@ -82,17 +85,17 @@ class Direct(Family[Cpu]):
         if not self._shared:
             return [{"vectors": 4, "members": 2}]
         tile: Config = {"vectors": 4 if device.registers >= 32 else 2, "members": 4}
-        padding, tile["alike"] = spmm_block.least_padding(problem.mask, tile["members"], 1)
-        return [tile] if spmm_block.is_worth_trying(problem.mask, padding) else []
+        padding, tile["alike"] = block.least_padding(problem.mask, tile["members"], 1)
+        return [tile] if block.is_worth_trying(problem.mask, padding) else []
 
     def work(self, problem: Problem, config: Config, device: Cpu) -> Work:
         window, mask, cut = Window.of(problem), problem.mask, _bands(problem, config, device)
         outs, ins = mask.shape[0], mask.shape[1] // window.taps
         chunks, tiles = _chunks(problem, config, cut, device), -(-ins // config["depth"])
         shared = config["members"] if self._shared else 1
-        products = max(1, mask.nnz * (spmm_block.least_padding(mask, shared, 1)[0] if self._shared else 1))
+        products = max(1, mask.nnz * (block.least_padding(mask, shared, 1)[0] if self._shared else 1))
         tasks, vectors = problem.rows * cut.count * chunks, problem.rows * cut.vectors
-        planes = ins * len(cut.corners) * cut.plane
+        staged = ins * len(cut.corners) * cut.plane
 
         # Cycles. A load that is not aligned counts twice, and so does one that misses L1.
         touched = 4 * config["depth"] * len(cut.corners) * config["vectors"] * device.lanes * window.down.taps
@@ -100,10 +103,10 @@ class Direct(Family[Cpu]):
         multiply = products * max(0.5, 0.75 * loads / shared)
         sums = min(outs * tiles, products) * 4 + outs * (8 if problem["channels_last"] else 3)
         copies = problem.rows * cut.count * min(chunks, max(1, device.threads * chunks / tasks))
-        staging = copies * planes / device.lanes * (6 if problem["channels_last"] else 3)
+        staging = copies * staged / device.lanes * (6 if problem["channels_last"] else 3)
         cycles = (multiply + sums) * vectors + staging + 30 * tasks * tiles
 
-        resident = 4 * (cut.sums * outs / chunks + (planes if chunks > 1 else planes / tiles))
+        resident = 4 * (cut.sums * outs / chunks + (staged if chunks > 1 else staged / tiles))
         spilled = max(0.0, 1 - 0.6 * device.l2 / resident) * resident * tasks
         weights = 8 * products * (1 if 8 * products < device.l2 / 2 else tasks / chunks / 2 + 1)
         flops = 2 * products * vectors * device.lanes
@@ -125,7 +128,7 @@ class Direct(Family[Cpu]):
         outs, ins, depth = mask.shape[0], mask.shape[1] // window.taps, config["depth"]
         bounds = slices.chunk_bounds(mask, _chunks(problem, config, cut, device), 16)
         if self._shared:
-            sliced = spmm_block.by_blocks(mask, bounds, config | {"run": 1, "depth": depth * window.taps}, 1)
+            sliced = block.by_blocks(mask, bounds, config | {"run": 1, "depth": depth * window.taps}, 1)
         else:
             sliced = slices.by_rows(mask, bounds, depth * window.taps, config["members"], 1)
         # Within a tile, the planes go by phase and then by channel.
@@ -141,7 +144,7 @@ class Direct(Family[Cpu]):
             *(cut.rows, cut.columns, cut.pitch, cut.halo, cut.plane),
             *(cut.sums, zero_row, ins, outs, depth, chunks, panel_size, worker_size),
         )
-        last, pointwise, cpu = problem["channels_last"], bands.is_pointwise(window), torch.device("cpu")
+        last, pointwise, cpu = problem["channels_last"], planes.is_pointwise(window), torch.device("cpu")
 
         def run(empty: Empty, packed: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
             if x.dtype is not torch.float32:

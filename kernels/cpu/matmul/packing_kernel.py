@@ -1,15 +1,15 @@
 """Copying a dense operand into panels: runs of columns whose rows lie one after another."""
 
-from .builder import Array, Expr, Function, T, ceildiv, let, loop, otherwise, when, workers
-from .products import share, split
-from .simd import clear, copy, first_lanes
-from .vectors import transpose
+from ..tir.builder import Array, Expr, Function, T, ceildiv, let, loop, otherwise, when, workers
+from ..tir.products import share, split
+from ..tir.simd import clear, copy, first_lanes
+from ..tir.vectors import transpose
 
 _ROWS_PER_TASK = 512
 
 
 def operand(f: Function, name: str, lanes: int, threads: Expr) -> tuple[Expr, Expr, Expr, Expr]:
-    """Declare a float32 operand's arguments (see `panels.py`), and pack it if it is given room for that.
+    """Declare a float32 operand's arguments (see `packing.py`), and pack it if it is given room for that.
 
     Returns the address to read, and the distances from one batch item, panel and row to the next.
     """

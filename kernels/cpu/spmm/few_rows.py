@@ -23,9 +23,9 @@ _AHEAD = 512
 
 
 def build(lanes: int, gathers: bool, dtype: str) -> Any:
-    from . import tir
-    from .tir import T, let, loop
-    from .tir.vectors import gather, gather_ir, vector_of
+    from .. import tir
+    from ..tir import T, let, loop
+    from ..tir.vectors import gather, gather_ir, vector_of
 
     with tir.function() as f:
         x, y, bias, memory, rows, threads, values = f.integers("x y bias memory rows threads values")

@@ -17,8 +17,8 @@ from sparta_tune.backends.cpu import Cpu, scratch, tir_source
 from sparta_tune.families import Config, Empty, Family, Plan
 from sparta_tune.ops import Problem
 
+from ..batched import Arguments, offsets_of, segments
 from . import slices
-from .batched import Arguments, offsets_of, segments
 
 _LINE = 16
 """Floats in a cache line: the unit of the 16-bit offsets into the panel."""
@@ -27,10 +27,10 @@ _STRIP = 16
 
 
 def build(lanes: int, members: int, dtype: str) -> Any:
-    from .tir import T, broadcast, ceildiv, function, let, loop, workers
-    from .tir.products import Products, share, split
-    from .tir.simd import clear
-    from .tir.transposes import to_panel
+    from ..tir import T, broadcast, ceildiv, function, let, loop, workers
+    from ..tir.products import Products, share, split
+    from ..tir.simd import clear
+    from ..tir.transposes import to_panel
 
     products = Products(lanes)
     with function() as f:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from .builder import Expr, Function, T, function, let, loop, registers, when, workers
-from .packing import operand
-from .products import Products, offsets, share, split
-from .simd import clear, lane
+from ..tir.builder import Expr, Function, T, function, let, loop, registers, when, workers
+from ..tir.products import Products, offsets, share, split
+from ..tir.simd import clear, lane
+from .packing_kernel import operand
 
 
 def _zeros(f: Function, out: Expr, count: Expr, threads: Expr) -> None:

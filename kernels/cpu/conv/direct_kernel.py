@@ -1,16 +1,28 @@
-"""The direct convolution kernel. `../conv.py` describes its layout."""
+"""The direct convolution kernel. `direct.py` describes its layout."""
 
 from typing import Any
 
-from . import images
-from .builder import ROLLED_IR, T, ceildiv, function, integer, let, loop, registers, vectorize, when, workers
-from .slices import Multiply, Tile, Weight, accumulate, clear
-from .stealing import STEALING_IR, Queues
+from ..spmm.slices_kernel import Multiply, Tile, Weight, accumulate, clear
+from ..tir.builder import (
+    ROLLED_IR,
+    T,
+    ceildiv,
+    function,
+    integer,
+    let,
+    loop,
+    registers,
+    vectorize,
+    when,
+    workers,
+)
+from ..tir.stealing import STEALING_IR, Queues
+from . import planes_kernel
 
 
 def build(tile: Tile, multiply: Multiply, stride_w: int, channels_last: bool) -> Any:
-    stage = images.stage_interleaved if channels_last else images.stage_planar
-    unstage = images.unstage_interleaved if channels_last else images.unstage_planar
+    stage = planes_kernel.stage_interleaved if channels_last else planes_kernel.stage_planar
+    unstage = planes_kernel.unstage_interleaved if channels_last else planes_kernel.unstage_planar
     with function() as f:
         x, y, bias, scratch, rows, threads = f.integers("x y bias scratch rows threads")
         height, width, out_height, out_width = f.integers("height width out_height out_width")
@@ -23,7 +35,7 @@ def build(tile: Tile, multiply: Multiply, stride_w: int, channels_last: bool) ->
         bands = let(ceildiv(out_height, band_rows) * strips, "bands")
         queues = Queues(scratch + (worker_size - Queues.FLOATS) * 4, worker_size * 4, threads)
         queues.fill(lambda worker: T.truncdiv(rows * bands * chunks * worker, threads))
-        with workers(threads, llvm=STEALING_IR + ROLLED_IR + images.masked_ir(tile.lanes)) as worker:
+        with workers(threads, llvm=STEALING_IR + ROLLED_IR + planes_kernel.masked_ir(tile.lanes)) as worker:
             x, y, corners = f.array(x, "float32"), f.array(y, "float32"), f.array(corners, "int64")
             weight = Weight.at(addresses, "int32", unit=1)
             own = let(scratch + worker * worker_size * 4, "own")
@@ -53,7 +65,7 @@ def build(tile: Tile, multiply: Multiply, stride_w: int, channels_last: bool) ->
                     place = let(own + T.Select(chunks == 1, integer(0), first_channel) * phases * plane * 4)
                     with when(held[0] != band), loop(phases, name="phase") as phase:
                         start = first_channel if channels_last else first_channel * height * width
-                        region = images.Region(
+                        region = planes_kernel.Region(
                             x,
                             let(image * ins * height * width + start, "start"),
                             height,
@@ -65,7 +77,11 @@ def build(tile: Tile, multiply: Multiply, stride_w: int, channels_last: bool) ->
                         )
                         planes = f.array(place + phase * depth * plane * 4, "float32", "planes")
                         stage(
-                            tile.lanes, region, images.Planes(planes, plane, pitch, reach), stride_h, stride_w
+                            tile.lanes,
+                            region,
+                            planes_kernel.Planes(planes, plane, pitch, reach),
+                            stride_h,
+                            stride_w,
                         )
                     with loop(ceildiv(size, tile.height), name="part") as part:
                         at = let(part * tile.height, "at")
@@ -81,8 +97,8 @@ def build(tile: Tile, multiply: Multiply, stride_w: int, channels_last: bool) ->
                 start = let(image * outs * area + (first if channels_last else first * area), "start")
                 unstage(
                     tile.lanes,
-                    images.Region(y, start, out_height, out_width, outs, top, left, count),
-                    images.Planes(sums, sums_step, pitch, size),
+                    planes_kernel.Region(y, start, out_height, out_width, outs, top, left, count),
+                    planes_kernel.Planes(sums, sums_step, pitch, size),
                     columns,
                     f.array(bias + first * 4, "float32", "bias"),
                     let(T.Select(bias != 0, count, integer(0)), "biases"),

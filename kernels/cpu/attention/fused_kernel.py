@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from .builder import Array, Expr, Function, T, broadcast, ceildiv, lanes_of, let, loop
-from .products import share, split
-from .simd import clear, exp2, hold
+from ..tir.builder import Array, Expr, Function, T, broadcast, ceildiv, lanes_of, let, loop
+from ..tir.products import share, split
+from ..tir.simd import clear, exp2, hold
 
 
 @dataclass(frozen=True)
 class Call:
-    """A kernel's arguments, as `attention.py` passes them. `tensors` and `layout` are addresses."""
+    """A kernel's arguments, as `fused.py` passes them. `tensors` and `layout` are addresses."""
 
     tensors: dict[str, Expr]
     layout: list[Expr]

@@ -20,7 +20,7 @@ from sparta_tune.families import Config, Empty, Family, Plan
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Problem
 
-from .batched import LEAST_FILL, Arguments, item_shape, round_up, segments, serves, shares
+from ..batched import LEAST_FILL, Arguments, item_shape, round_up, segments, serves, shares
 
 _BLOCKS = (4, 16, 32)
 _CHUNKS = (512, 2048)
@@ -31,9 +31,9 @@ _ROW_COST = 16
 
 
 def build(lanes: int, width: int, gradient: bool, dtype: str) -> Any:
-    from .tir import softmax
+    from . import softmax_kernel
 
-    return softmax.build(lanes, width, gradient, dtype)
+    return softmax_kernel.build(lanes, width, gradient, dtype)
 
 
 @functools.lru_cache(maxsize=16)

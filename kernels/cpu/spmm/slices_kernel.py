@@ -1,9 +1,22 @@
-"""Multiplying slices of a weight (see `../slices.py`) by a panel of activations, in registers."""
+"""Multiplying slices of a weight (see `slices.py`) by a panel of activations, in registers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .builder import Array, Expr, Function, T, block, broadcast, integer, let, loop, registers, rolled, when
+from ..tir.builder import (
+    Array,
+    Expr,
+    Function,
+    T,
+    block,
+    broadcast,
+    integer,
+    let,
+    loop,
+    registers,
+    rolled,
+    when,
+)
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ operands, which are only copied; 1 for single entries; more for blocks, with a b
 import math
 from typing import Any
 
-from .builder import Array, Expr, T, broadcast, ceildiv, function, let, loop, when, workers
-from .products import share, split
-from .simd import LOG2_E, add, clear, copy, exponentials, fold, prefetch, where_set
+from ..tir.builder import Array, Expr, T, broadcast, ceildiv, function, let, loop, when, workers
+from ..tir.products import share, split
+from ..tir.simd import LOG2_E, add, clear, copy, exponentials, fold, prefetch, where_set
 
 _MOST_PREFETCHED = 1 << 14
 

@@ -22,9 +22,9 @@ from sparta_tune.masks import Mask
 from sparta_tune.ops import Problem
 from sparta_tune.ops.matmul import matmul_sizes
 
-from . import batched
-from .batched import round_up
-from .panels import Panels, workspace
+from .. import batched
+from ..batched import round_up
+from .packing import Panels, workspace
 
 _STRIP = 32
 _AHEAD = 8
@@ -33,9 +33,9 @@ _ROW_COST = 4
 
 
 def build(lanes: int, members: int, vectors: int, ahead: int) -> Any:
-    from .tir import matmul
+    from . import matmul_kernel
 
-    return matmul.build(lanes, members, vectors, _STRIP, ahead)
+    return matmul_kernel.build(lanes, members, vectors, _STRIP, ahead)
 
 
 @functools.lru_cache(maxsize=16)

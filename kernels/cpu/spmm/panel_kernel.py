@@ -8,7 +8,7 @@ that multiplies one slice.
 
 from typing import Any
 
-from .builder import (
+from ..tir.builder import (
     ROLLED_IR,
     Array,
     Expr,
@@ -24,9 +24,9 @@ from .builder import (
     when,
     workers,
 )
-from .slices import Multiply, Tile, Weight, accumulate, clear
-from .stealing import STEALING_IR, Queues
-from .transposes import from_panel, to_panel
+from ..tir.stealing import STEALING_IR, Queues
+from ..tir.transposes import from_panel, to_panel
+from .slices_kernel import Multiply, Tile, Weight, accumulate, clear
 
 
 def build(tile: Tile, dtype: str, multiply: Multiply) -> Any:

@@ -21,10 +21,10 @@ _TALLEST_PANEL = 64
 
 
 def build(lanes: int, vectors: int, members: int, dtype: str) -> Any:
-    from .tir import panel
-    from .tir.slices import Tile, apart
+    from . import panel_kernel
+    from .slices_kernel import Tile, apart
 
-    return panel.build(Tile(lanes, vectors, members), dtype, apart)
+    return panel_kernel.build(Tile(lanes, vectors, members), dtype, apart)
 
 
 def _tiles(rows: int, lanes: int) -> list[tuple[int, int]]:

@@ -16,15 +16,16 @@ from sparta_tune.families import Config, Family, Plan
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Problem
 
+from ..batched import offsets_of
 from . import slices
-from .batched import offsets_of
 
 _MOST_SPARSITY = 0.82
 
 
 def build(lanes: int, vectors: int, members: int, dtype: str) -> Any:
-    from .tir import let, panel
-    from .tir.slices import Slice, Tile
+    from ..tir import let
+    from . import panel_kernel
+    from .slices_kernel import Slice, Tile
 
     def multiply(part: Slice) -> list[str]:
         blocks = []
@@ -45,7 +46,7 @@ def build(lanes: int, vectors: int, members: int, dtype: str) -> Any:
             value, first = let(value + (last - first) * len(kept)), last
         return blocks
 
-    return panel.build(Tile(lanes, vectors, members), dtype, multiply)
+    return panel_kernel.build(Tile(lanes, vectors, members), dtype, multiply)
 
 
 def by_patterns(mask: Mask, bounds: np.ndarray, members: int, depth: int, stride: int) -> slices.Slices:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from .builder import Array, Expr, T, broadcast, ceildiv, let, loop, registers, when
-from .vectors import shuffle, transpose
+from ..tir.builder import Array, Expr, T, broadcast, ceildiv, let, loop, registers, when
+from ..tir.vectors import shuffle, transpose
 
 _CHANNELS_AHEAD = 4
 

@@ -14,7 +14,7 @@ import numpy as np
 from sparta_tune.ops import Problem
 from sparta_tune.ops.conv import Axis, Window
 
-from .batched import round_up
+from ..batched import round_up
 
 _LINE = 16
 

@@ -22,8 +22,8 @@ from sparta_tune.masks import Mask
 from sparta_tune.ops import Problem
 from sparta_tune.ops.attention import MAX_HEAD_SIZE, heads_per_mask
 
-from . import batched
-from .batched import offsets_of, round_up
+from .. import batched
+from ..batched import offsets_of, round_up
 
 _SPANS = (32, 64, 128)
 _LEAST_TILE_FILL = 0.03
@@ -34,13 +34,13 @@ _MOST_COPIES = 8
 
 
 def build_tiled(gradient: bool, **shape: int) -> Any:
-    from .tir import attention_tiled as kernels
+    from . import tiled_kernel as kernels
 
     return (kernels.backward if gradient else kernels.forward)(kernels.Shape(**shape))
 
 
 def build_scattered(gradient: bool, lanes: int, members: int) -> Any:
-    from .tir import attention_scattered as kernels
+    from . import scattered_kernel as kernels
 
     return (kernels.backward if gradient else kernels.forward)(lanes, members)
 

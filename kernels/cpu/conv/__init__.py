@@ -1,0 +1,1 @@
+"""Convolution with a sparse weight."""

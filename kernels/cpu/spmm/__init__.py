@@ -1,0 +1,1 @@
+"""A linear layer's primitives: SpMM, and the weight's gradient."""
