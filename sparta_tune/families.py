@@ -52,6 +52,14 @@ class Family(ABC, Generic[DeviceT]):
     op: str
     precision: str | None = None
     """Which of `PRECISIONS` the family rounds its operands to, if any. Callers ask `precision_for`."""
+    layout_version: int | None = None
+    """Saved binaries run for as long as this stays the same. Raise it when they no longer may: the kernel's
+    arguments or what `plan` passes in them have changed, or it gave wrong results. With None, a binary is
+    dropped on any change to its source."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.layout_version = vars(cls).get("layout_version")  # a subclass's kernel is not its parent's
 
     @abstractmethod
     def configs(self, problem: Problem, device: DeviceT) -> Iterable[Config]:

@@ -99,6 +99,8 @@ class Winner:
     """False where the time budget ended the search early, so that a later call searches again."""
     features: list[str] = field(default_factory=list)
     """The device's features that its binary uses."""
+    layout_version: int | None = 1
+    """Its family's, when the binary was checked. Records that have none are of the first."""
 
     def obstacle(self, device: Device) -> str:
         """Why `device` cannot execute this winner's kernel, or "" if it can, however fast."""
@@ -110,9 +112,11 @@ class Winner:
         return f"its kernels need {', '.join(missing)}, which this device lacks" if missing else ""
 
     def is_current(self, family: Family, problem: Problem, device: Device) -> bool:
-        """Whether `family` still renders the source that this winner was checked with."""
+        """Whether the binary that this winner was checked with suits the plans that `family` makes now."""
         try:
             source = family.source(problem, self.config, device)
         except KeyError:  # a knob that the family has gained since
             return False
-        return self.source == (source and source.digest)
+        if family.layout_version is None or source is None or self.source is None:
+            return self.source == (source and source.digest)
+        return self.layout_version == family.layout_version and set(self.features) == source.features

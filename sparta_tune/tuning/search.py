@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 
 from sparta_tune.families import DENSE
-from sparta_tune.store import Trial, TrialLog, Winner, binary_name, thumbnail, winner_key
+from sparta_tune.store import Trial, TrialLog, Winner, thumbnail, winner_key
 from sparta_tune.tuning import strategies
 from sparta_tune.tuning.candidate import Built, candidates
 from sparta_tune.tuning.history import History
@@ -178,10 +178,7 @@ class Search:
             points = {int(at): (own, dense) for at, own, dense in [*probes, [rows, tuned_ms, dense_ms]]}
             profile = [[at, own + _CALL_OVERHEAD_MS, dense] for at, (own, dense) in sorted(points.items())]
             winner = Winner(key, best.family, best.config, rows, dense_ms, tuned_ms, reason=self._reason(""))
-            if source := session.source(best.family, best.config):
-                winner = replace(winner, source=source.digest, binary=binary_name(source, session.device))
-                winner = replace(winner, features=sorted(source.features))
-            return replace(winner, profile=profile), built.binary
+            return replace(session.with_kernel(winner), profile=profile), built.binary
         ms = session.dense_ms or 0.0
         why = "no sparse kernel ran" if self._sparse else "no sparse kernel serves this problem"
         return Winner(key, DENSE, {}, rows, ms, ms, reason=self._reason(why)), None

@@ -1,14 +1,15 @@
 """One problem's requests to the worker, with binaries taken from the cache or compiled into it."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from sparta_tune.backends import Device, Source
-from sparta_tune.families import Config, families
+from sparta_tune.families import Config, Family, families
 from sparta_tune.ops import Problem
-from sparta_tune.store import Cache, binary_name
+from sparta_tune.store import Cache, Winner, binary_name
 from sparta_tune.tuning.candidate import Built
 from sparta_tune.tuning.worker import CandidateError, Worker
 
@@ -27,8 +28,21 @@ class Session:
         self._setup = (problem, device.torch_device, torch.get_num_threads())
 
     def source(self, family: str, config: Config) -> Source | None:
-        found = families(self.problem.op, self.device.torch_device.type)[family]
-        return found.source(self.problem, config, self.device)
+        return self._family(family).source(self.problem, config, self.device)
+
+    def with_kernel(self, winner: Winner) -> Winner:
+        """`winner`, with the record of the binary that `build` gives for it."""
+        source = self.source(winner.family, winner.config)
+        return replace(
+            winner,
+            source=source.digest if source else None,
+            binary=binary_name(source, self.device) if source else None,
+            features=sorted(source.features) if source else [],
+            layout_version=self._family(winner.family).layout_version,
+        )
+
+    def _family(self, name: str) -> Family:
+        return families(self.problem.op, self.device.torch_device.type)[name]
 
     def build(self, family: str, config: Config) -> Built:
         try:

@@ -15,7 +15,7 @@ import torch
 from sparta_tune.backends import Device, Unavailable, open_device
 from sparta_tune.families import DENSE, families
 from sparta_tune.ops import Problem
-from sparta_tune.store import Cache, Key, TrialLog, Winner, binary_name, differences, winner_key
+from sparta_tune.store import Cache, Key, TrialLog, Winner, differences, winner_key
 from sparta_tune.tuning.candidate import Built
 from sparta_tune.tuning.history import History
 from sparta_tune.tuning.search import Search
@@ -83,7 +83,7 @@ class Tuner:
         return math.inf if self.deadline is None else self.deadline - time.monotonic()
 
     def lookup(self, problem: Problem, device: torch.device) -> Outcome:
-        """The cached winner, rebuilt and rechecked if its source has changed. Never searches."""
+        """The cached winner, rebuilt and rechecked if its binary is out of date. Never searches."""
         try:
             opened = open_device(device)
             key = winner_key(problem, opened)
@@ -180,10 +180,7 @@ class Tuner:
         except CandidateError as error:
             missed = Outcome(reason=f"the cached winner could not be rebuilt: {error}")
             return self._unbuildable.setdefault(repr(winner), missed)
-        source = session.source(winner.family, winner.config)
-        name = binary_name(source, session.device) if source else None
-        winner = replace(winner, source=source.digest if source else None, binary=name)
-        winner = replace(winner, features=sorted(source.features) if source else [])
+        winner = session.with_kernel(winner)
         self.cache.put_winner(winner)
         return Outcome(winner, built.binary, cached=True)
 

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from sparta_tune import load, tune
 from sparta_tune.backends import cpu
+from sparta_tune.families import families
 from sparta_tune.store import Cache, Winner
 from sparta_tune.store.cache import decode_winner, encode_winner
 from tests.tuning import plugin
@@ -145,6 +146,29 @@ def test_changed_source_is_rebuilt_and_rechecked_without_a_search(offer, monkeyp
 
     monkeypatch.setenv("TEST_SOURCE", "wrong")
     assert "could not be rebuilt" in miss(pruned())
+
+
+def test_a_binary_outlives_changes_to_its_source_until_the_layout_version_changes(offer, monkeypatch):
+    offer("native")
+    native = families("spmm", "cpu")["native"]
+    monkeypatch.setattr(native, "layout_version", 1)
+    tune(pruned(), inputs())
+    (old,) = Cache().winners()
+    monkeypatch.setenv("TEST_SOURCE", "edited")
+    load(pruned(), inputs(), strict=True)
+    assert list(Cache().winners()) == [old]
+
+    monkeypatch.setattr(native, "layout_version", 2)
+    assert load(pruned(), inputs(), strict=True).trials == 0
+    (new,) = Cache().winners()
+    assert (new.layout_version, new.config) == (2, old.config) and new.binary != old.binary
+
+
+def test_a_subclass_does_not_inherit_a_layout_version():
+    class Variant(type(families("conv2d", "cpu")["block"])):
+        pass
+
+    assert (Variant.layout_version, Variant.__base__.layout_version) == (None, 1)
 
 
 @pytest.mark.parametrize("fault", ["read-only", "full"])

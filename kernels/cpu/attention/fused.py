@@ -168,6 +168,7 @@ def _tile_layout(mask: Mask, vectors: int, members: int, lanes: int) -> list[np.
 
 class Tiled(_Attention):
     name = "tiled"
+    layout_version = 1
 
     def configs(self, problem: Problem, device: Cpu) -> Iterable[Config]:
         mask = problem.mask
@@ -205,6 +206,7 @@ class Tiled(_Attention):
 
 class Scattered(_Attention):
     name = "scattered"
+    layout_version = 1
 
     def configs(self, problem: Problem, device: Cpu) -> Iterable[Config]:
         return [

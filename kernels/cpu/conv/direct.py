@@ -52,6 +52,7 @@ def _chunks(problem: Problem, config: Config, cut: planes.Bands, device: Cpu) ->
 
 class Direct(Family[Cpu]):
     op = "conv2d"
+    layout_version = 1
 
     def __init__(self, name: str, shared: bool) -> None:
         self.name, self._shared = name, shared

@@ -134,6 +134,7 @@ class _Matmul(Family[Cpu]):
 
 class Unstructured(_Matmul):
     name = "unstructured"
+    layout_version = 1
 
     def configs(self, problem: Problem, device: Cpu) -> Iterable[Config]:
         _, depth, width = matmul_sizes(problem)
@@ -149,6 +150,7 @@ class Unstructured(_Matmul):
 
 class Block(_Matmul):
     name = "block"
+    layout_version = 1
 
     def configs(self, problem: Problem, device: Cpu) -> Iterable[Config]:
         mask, wide = problem.mask, 4 if device.registers > 16 else 2

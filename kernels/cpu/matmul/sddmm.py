@@ -82,6 +82,7 @@ def _plan(problem: Problem, kernel: Any, layout: batched.Arguments, left: Panels
 
 class Unstructured(Family[Cpu]):
     name = "unstructured"
+    layout_version = 1
     op = "sddmm"
 
     def configs(self, problem: Problem, device: Cpu) -> Iterable[Config]:
@@ -137,6 +138,7 @@ class Unstructured(Family[Cpu]):
 
 class Block(Family[Cpu]):
     name = "block"
+    layout_version = 1
     op = "sddmm"
 
     def configs(self, problem: Problem, device: Cpu) -> Iterable[Config]:

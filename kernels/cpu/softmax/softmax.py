@@ -111,6 +111,7 @@ def _width(problem: Problem, config: Config) -> int:
 
 class Elementwise(_Softmax):
     name = "elementwise"
+    layout_version = 1
 
     def configs(self, problem: Problem, device: Cpu) -> Iterable[Config]:
         return [{"chunk": chunk} for chunk in _CHUNKS if serves(problem)]
@@ -118,6 +119,7 @@ class Elementwise(_Softmax):
 
 class Block(_Softmax):
     name = "block"
+    layout_version = 1
 
     def configs(self, problem: Problem, device: Cpu) -> Iterable[Config]:
         mask = problem.mask

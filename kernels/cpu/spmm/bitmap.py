@@ -115,6 +115,7 @@ def _kept_per_vector(mask: Mask, lanes: int) -> float:
 
 class Bitmap(Family[Cpu]):
     name = "bitmap"
+    layout_version = 1
     op = "spmm"
 
     def configs(self, problem: Problem, device: Cpu) -> Iterable[Config]:

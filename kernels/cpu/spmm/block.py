@@ -125,6 +125,7 @@ def by_blocks(mask: Mask, bounds: np.ndarray, config: Config, stride: int) -> sl
 
 class Block(Family[Cpu]):
     name = "block"
+    layout_version = 1
     op = "spmm"
 
     def configs(self, problem: Problem, device: Cpu) -> Iterable[Config]:

@@ -85,6 +85,7 @@ def _chunks(problem: Problem, config: Config, device: Cpu) -> int:
 
 class FewRows(Family[Cpu]):
     name = "few_rows"
+    layout_version = 1
     op = "spmm"
 
     def configs(self, problem: Problem, device: Cpu) -> Iterable[Config]:

@@ -95,6 +95,7 @@ def by_patterns(mask: Mask, bounds: np.ndarray, members: int, depth: int, stride
 
 class Patterns(Family[Cpu]):
     name = "patterns"
+    layout_version = 1
     op = "spmm"
 
     def configs(self, problem: Problem, device: Cpu) -> Iterable[Config]:

@@ -39,6 +39,7 @@ def _narrowed(device: Cpu, config: Config) -> Cpu:
 
 class Unstructured(Family[Cpu]):
     name = "unstructured"
+    layout_version = 1
     op = "spmm"
 
     def configs(self, problem: Problem, device: Cpu) -> Iterable[Config]:

@@ -101,6 +101,7 @@ def _chunks(problem: Problem, config: Config, device: Cpu) -> int:
 
 class Dots(Family[Cpu]):
     name = "dots"
+    layout_version = 1
     op = "weight_grad"
 
     def configs(self, problem: Problem, device: Cpu) -> Iterable[Config]:
