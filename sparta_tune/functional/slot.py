@@ -218,11 +218,10 @@ class Slot:
             device = torch.device(saved["device"])
             try:
                 _require_runnable(problem, device, winner)
+                self.bind(problem, device, winner, saved["binary"])
             except Unavailable as error:
                 warnings.warn(f"a saved model runs dense until it is tuned again: {error}", stacklevel=2)
                 self.earlier.append(winner)
-            else:
-                self.bind(problem, device, winner, saved["binary"])
 
 
 @functools.cache

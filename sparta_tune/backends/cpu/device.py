@@ -146,5 +146,8 @@ def open_device(device: torch.device) -> Cpu:
 def _load(binary: bytes) -> Callable[..., None]:
     import tvm_ffi_orcjit
 
-    kernel: Callable[..., None] = tvm_ffi_orcjit.default_session().load_module(binary)["kernel"]
+    try:
+        kernel: Callable[..., None] = tvm_ffi_orcjit.default_session().load_module(binary)["kernel"]
+    except RuntimeError as error:
+        raise Unavailable(f"the kernel's binary cannot be linked: {error}") from error
     return kernel
