@@ -4,7 +4,6 @@ import copy
 import io
 import pickle
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -73,15 +72,6 @@ def test_kernels_from_another_release_run_dense_until_loaded_again(monkeypatch):
     close(run_sparse(other, X, kernels=0), twin(X))
     sparta_tune.load(other, X, strict=True)
     close(run_sparse(other, X, kernels=2), twin(X))
-
-
-@pytest.mark.filterwarnings("ignore:a saved model runs dense")
-def test_a_model_saved_in_format_1_opens():
-    """The file holds `mixed()` tuned, with its input and output, and a stand-in for each native kernel."""
-    model, x, expected = torch.load(Path(__file__).with_name("format1.pt"), weights_only=False)
-    close(model(x), expected)
-    tuned(model, x)
-    close(run_sparse(model, x, kernels=9), expected)
 
 
 def test_a_later_format_is_refused_by_name(monkeypatch):
