@@ -12,9 +12,7 @@ from typing import Any
 from sparta_tune.backends.base import Source
 
 
-def tir_source(
-    build: Callable[..., Any], features: Iterable[str] = (), /, **constants: int | bool | str
-) -> Source:
+def tir_source(build: Callable[..., Any], *features: Iterable[str], **constants: int | bool | str) -> Source:
     """The source of the kernel that `build(**constants)` returns as a TVM schedule.
 
     `build` is a module-level function that imports TVM when called. Rendering its TensorIR would need
@@ -27,7 +25,7 @@ def tir_source(
         "constants": constants,
         "code": _code_digest(inspect.getfile(build)),
     }
-    return Source(json.dumps(recipe, sort_keys=True), features=frozenset(features))
+    return Source(json.dumps(recipe, sort_keys=True), features=frozenset().union(*features))
 
 
 @functools.cache
