@@ -83,14 +83,6 @@ def item_shape(problem: Problem) -> tuple[int, ...]:
     return (problem.mask.nnz,) if problem["compressed"] else problem.mask.shape
 
 
-class Arguments:
-    """The arguments of a kernel that are the same in every call. It keeps the arrays among them alive."""
-
-    def __init__(self, *arguments: np.ndarray | int) -> None:
-        self._held = [np.ascontiguousarray(a) if isinstance(a, np.ndarray) else int(a) for a in arguments]
-        self.values = tuple(a.ctypes.data if isinstance(a, np.ndarray) else a for a in self._held)
-
-
 def in_float32(problem: Problem, run: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """A float32 product for the problem's dtype, by converting at its edges."""
     if problem.dtype is torch.float32:

@@ -24,6 +24,7 @@ from sparta_tune.ops.attention import MAX_HEAD_SIZE, heads_per_mask
 
 from .. import batched
 from ..batched import offsets_of, round_up
+from ..signature import Signature
 
 _SPANS = (32, 64, 128)
 _LEAST_TILE_FILL = 0.03
@@ -31,6 +32,24 @@ _UNIT_COST = 8
 """Keys that take as long as reading and writing a unit's queries."""
 _MOST_COPIES = 8
 """How many threads may share a key head's gradient, each with a copy of its own."""
+
+TILED = "starts:int64 whole:int64 key_list:int32 bits:uint16"
+SCATTERED = "starts:int64 key_list:int32"
+
+
+def signature(gradient: bool, layout: str) -> Signature:
+    """The arguments of a kernel whose mask has this `layout`.
+
+    `parts` counts the runs of units in a batch item; for the gradient, the copies of `dk` and `dv`, which the
+    plan adds up. Each head has `units`, and `mask_stride` of them lie between one head's mask and the next.
+    `span` is the most keys whose scores are held at a time.
+    """
+    return Signature(
+        "grad q k v out lse dq dk dv" if gradient else "q k v out lse",
+        "scale:real key_mask scratch batch threads parts shares:int32",
+        "heads kv_heads queries keys dim value_dim units mask_stride span worker_size",
+        layout,
+    )
 
 
 def build_tiled(gradient: bool, **shape: int) -> Any:
@@ -61,22 +80,49 @@ def _copies(key_heads: int, threads: int) -> int:
 
 
 def _plan(
-    problem: Problem, device: Cpu, kernel: Any, arrays: list[np.ndarray], span: int, worker_size: int
+    problem: Problem,
+    device: Cpu,
+    kernel: Any,
+    layout: str,
+    arrays: dict[str, np.ndarray],
+    span: int,
+    worker_size: int,
 ) -> Plan:
-    """`arrays` is the mask's layout. Its first says where each unit's keys start."""
+    """`arrays` are those of the mask's `layout`. `starts` says where each unit's keys start."""
     heads, (dim, value_dim) = problem["heads"], _padded_sizes(problem, device)
-    costs = np.tile(np.diff(arrays[0]) + _UNIT_COST, heads_per_mask(problem))
+    costs = np.tile(np.diff(arrays["starts"]) + _UNIT_COST, heads_per_mask(problem))
     parts, units = batched.shares(costs, device), len(costs) // heads
     worker_size = round_up(worker_size, 16)
-    layout = batched.Arguments(
-        *(parts, heads, problem["kv_heads"], *problem.mask.shape[-2:], dim, value_dim),
-        *(units, units if problem.mask.ndim == 3 else 0, span, worker_size, *arrays),
+    call = signature(problem.op == "attention_grad", layout).bind(
+        kernel,
+        **arrays,
+        shares=parts,
+        heads=heads,
+        kv_heads=problem["kv_heads"],
+        queries=problem.mask.shape[-2],
+        keys=problem.mask.shape[-1],
+        dim=dim,
+        value_dim=value_dim,
+        units=units,
+        mask_stride=units if problem.mask.ndim == 3 else 0,
+        span=span,
+        worker_size=worker_size,
     )
 
-    def launch(tensors: list[Tensor], key_mask: Tensor | None, scale: float, count: int) -> None:
-        threads, padding = torch.get_num_threads(), 0 if key_mask is None else key_mask.data_ptr()
-        sizes = scratch(4 * worker_size * threads), tensors[0].shape[0], threads, count
-        kernel(*(tensor.data_ptr() for tensor in tensors), scale, padding, *sizes, *layout.values)
+    def launch(key_mask: Tensor | None, scale: float, count: int, **tensors: Tensor) -> None:
+        threads = torch.get_num_threads()
+        call(
+            **{name: tensor.data_ptr() for name, tensor in tensors.items()},
+            scale=scale,
+            key_mask=0 if key_mask is None else key_mask.data_ptr(),
+            scratch=scratch(4 * worker_size * threads),
+            batch=tensors["q"].shape[0],
+            threads=threads,
+            parts=count,
+        )
+
+    def widened(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Tensor]:
+        return {"q": _widened(q, dim), "k": _widened(k, dim), "v": _widened(v, value_dim)}
 
     def narrowed(tensor: Tensor, like: Tensor) -> Tensor:
         size = like.shape[3]
@@ -86,17 +132,17 @@ def _plan(
 
     def forward(empty: Empty, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, scale: float) -> Any:
         out, lse = empty((*q.shape[:3], value_dim), **options), empty(q.shape[:3], **options)
-        inputs = _widened(q, dim), _widened(k, dim), _widened(v, value_dim)
-        launch([*inputs, out, lse], key_mask, scale, len(parts) - 1)
+        inputs = widened(q, k, v)
+        launch(key_mask, scale, len(parts) - 1, **inputs, out=out, lse=lse)
         return narrowed(out, v), lse
 
     def backward(empty: Empty, *operands: Any) -> tuple[Tensor, ...]:
         grad, q, k, v, out, lse, key_mask, scale = operands
-        inputs = map(_widened, (grad, q, k, v, out), (value_dim, dim, dim, value_dim, value_dim))
+        inputs = widened(q, k, v) | {"grad": _widened(grad, value_dim), "out": _widened(out, value_dim)}
         copies = _copies(k.shape[0] * k.shape[1], torch.get_num_threads())
         dq = empty((*q.shape[:3], dim), **options)
         dk, dv = (empty((copies * len(k), *k.shape[1:3], size), **options) for size in (dim, value_dim))
-        launch([*inputs, lse, dq, dk, dv], key_mask, scale, copies)
+        launch(key_mask, scale, copies, **inputs, lse=lse, dq=dq, dk=dk, dv=dv)
         if copies > 1:
             dk, dv = (t.unflatten(0, (copies, -1)).sum(0) for t in (dk, dv))
         return narrowed(dq, q), narrowed(dk, k), narrowed(dv, v)
@@ -140,7 +186,7 @@ def _members(vectors: int, device: Cpu) -> int:
     return 8 if 9 * vectors + 1 <= device.registers else 4
 
 
-def _tile_layout(mask: Mask, vectors: int, members: int, lanes: int) -> list[np.ndarray]:
+def _tile_layout(mask: Mask, vectors: int, members: int, lanes: int) -> dict[str, np.ndarray]:
     """Where each tile's keys start, how many need no mask, the keys, and each one's bits by vector.
 
     Lists are padded to whole groups of `members` with their last key, and no bits.
@@ -158,12 +204,7 @@ def _tile_layout(mask: Mask, vectors: int, members: int, lanes: int) -> list[np.
     source = order[np.repeat(groups.indptr[:-1], padded) + np.minimum(rank, last)]
     bits = np.where(rank <= last, groups.data[source], np.uint64(0))
     by_vector = bits[:, None] >> np.arange(0, vectors * lanes, lanes, dtype=np.uint64)
-    return [
-        starts,
-        whole.astype(np.int64),
-        groups.indices[source].astype(np.int32),
-        by_vector.astype(np.uint16),
-    ]
+    return {"starts": starts, "whole": whole, "key_list": groups.indices[source], "bits": by_vector}
 
 
 class Tiled(_Attention):
@@ -201,7 +242,7 @@ class Tiled(_Attention):
         vectors, span = config["vectors"], config["span"]
         arrays = _tile_layout(problem.mask, vectors, _members(vectors, device), device.lanes)
         panel_rows = 3 * max(_padded_sizes(problem, device)) + 2 * span + 2
-        return _plan(problem, device, kernel, arrays, span, panel_rows * vectors * device.lanes)
+        return _plan(problem, device, kernel, TILED, arrays, span, panel_rows * vectors * device.lanes)
 
 
 class Scattered(_Attention):
@@ -226,7 +267,8 @@ class Scattered(_Attention):
     def plan(self, problem: Problem, config: Config, device: Cpu, kernel: Any) -> Plan:
         mask = problem.mask
         span = round_up(int(mask.row_lengths().max()), 16)
-        return _plan(problem, device, kernel, [mask.indptr, mask.indices], span, 2 * span)
+        arrays = {"starts": mask.indptr, "key_list": mask.indices}
+        return _plan(problem, device, kernel, SCATTERED, arrays, span, 2 * span)
 
 
 FAMILIES = [family(op) for family in (Tiled, Scattered) for op in ("attention", "attention_grad")]

@@ -1,4 +1,4 @@
-"""What the attention kernels share: their arguments, and how work is dealt out among the threads.
+"""What the attention kernels share: how work is dealt out among the threads.
 
 Tensors are float32, with head sizes that are whole vectors. A unit is a tile of queries, or one query.
 """
@@ -8,38 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from ..tir.builder import Array, Expr, Function, T, broadcast, ceildiv, lanes_of, let, loop
+from ..tir.builder import Arguments, Array, Expr, Function, T, broadcast, ceildiv, lanes_of, let, loop
 from ..tir.products import share, split
 from ..tir.simd import clear, exp2, hold
-
-
-@dataclass(frozen=True)
-class Call:
-    """A kernel's arguments, as `fused.py` passes them. `tensors` and `layout` are addresses."""
-
-    tensors: dict[str, Expr]
-    layout: list[Expr]
-    scale: Expr
-    key_mask: Expr
-    scratch: Expr
-    batch: Expr
-    threads: Expr
-    parts: Expr
-    """Runs of units in a batch item; for the gradient, copies of `dk` and `dv`, which the plan adds up."""
-    shares: Expr
-    heads: Expr
-    kv_heads: Expr
-    queries: Expr
-    keys: Expr
-    dim: Expr
-    value_dim: Expr
-    units: Expr
-    """How many each head has."""
-    mask_stride: Expr
-    """Units from one head's mask to the next, or 0 where they share one."""
-    span: Expr
-    """The most keys whose scores are held at a time."""
-    worker_size: Expr
 
 
 @dataclass(frozen=True)
@@ -56,19 +27,7 @@ class Unit:
     """Where the batch item's row of `key_mask` starts."""
 
 
-def declare(f: Function, tensors: str, layout: str) -> Call:
-    addresses = dict(zip(tensors.split(), f.integers(tensors), strict=True))
-    scale = f.real("scale")
-    scalars = f.integers("key_mask scratch batch threads parts shares")
-    scalars += f.integers("heads kv_heads queries keys dim value_dim units mask_stride span worker_size")
-    return Call(addresses, f.integers(layout), scale, *scalars)
-
-
-def tensors(call: Call) -> list[Array]:
-    return [Function.array(address, "float32") for address in call.tensors.values()]
-
-
-def buffers(call: Call, worker: Expr, **sizes: Expr) -> list[Array]:
+def buffers(call: Arguments, worker: Expr, **sizes: Expr) -> list[Array]:
     """Arrays of these sizes, one after another in the worker's scratch memory."""
     arrays, start = [], worker * call.worker_size
     for name, size in sizes.items():
@@ -77,7 +36,7 @@ def buffers(call: Call, worker: Expr, **sizes: Expr) -> list[Array]:
     return arrays
 
 
-def _unit(call: Call, item: Expr, head: Expr, place: Expr) -> Unit:
+def _unit(call: Arguments, item: Expr, head: Expr, place: Expr) -> Unit:
     kv_head = T.truncdiv(head * call.kv_heads, call.heads)
     return Unit(
         index=let(head * call.mask_stride + place, "unit"),
@@ -89,8 +48,8 @@ def _unit(call: Call, item: Expr, head: Expr, place: Expr) -> Unit:
 
 
 @contextmanager
-def forward_units(call: Call, worker: Expr) -> Iterator[Unit]:
-    shares = Function.array(call.shares, "int32")
+def forward_units(call: Arguments, worker: Expr) -> Iterator[Unit]:
+    (shares,) = call.arrays("shares")
     with share(call.batch * call.parts, worker, call.threads) as task:
         item, part = split(task, call.parts)
         with loop(let(shares[part]), let(shares[part + 1]), "unit") as number:
@@ -98,7 +57,7 @@ def forward_units(call: Call, worker: Expr) -> Iterator[Unit]:
 
 
 @contextmanager
-def backward_units(call: Call, worker: Expr, dk: Array, dv: Array) -> Iterator[tuple[Unit, Expr]]:
+def backward_units(call: Arguments, worker: Expr, dk: Array, dv: Array) -> Iterator[tuple[Unit, Expr]]:
     """Each unit, and the first row of `dk` and `dv` that it adds to, which no other worker touches."""
     group = let(T.truncdiv(call.heads, call.kv_heads), "group")
     with share(call.batch * call.kv_heads * call.parts, worker, call.threads) as task:

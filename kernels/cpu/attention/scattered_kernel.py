@@ -3,22 +3,35 @@
 import math
 from typing import Any
 
-from ..tir.builder import Array, Expr, Function, T, broadcast, ceildiv, function, let, loop, when, workers
+from ..tir.builder import (
+    Arguments,
+    Array,
+    Expr,
+    Function,
+    T,
+    broadcast,
+    ceildiv,
+    function,
+    let,
+    loop,
+    when,
+    workers,
+)
 from ..tir.products import Products
 from ..tir.simd import LOG2_E, add, exponentials, first_lanes, fold, hold, lane, larger
 from . import fused_kernel
-from .fused_kernel import Call, Unit
+from .fused import SCATTERED, signature
+from .fused_kernel import Unit
 
-_LAYOUT = "starts key_list"
 _WIDE = 4
 
 
 class _Row:
     """Writes the code for one query."""
 
-    def __init__(self, members: int, products: Products, call: Call, unit: Unit) -> None:
+    def __init__(self, members: int, products: Products, call: Arguments, unit: Unit) -> None:
         self.members, self.products, self.call, self.unit = members, products, call, unit
-        starts, self.keys = Function.array(call.layout[0], "int64"), Function.array(call.layout[1], "int32")
+        starts, self.keys = call.arrays("starts key_list")
         self.first = let(starts[unit.index], "first")
         self.count = let(starts[unit.index + 1] - self.first, "count")
         self.query = let(unit.query + unit.place, "query")
@@ -71,9 +84,9 @@ class _Row:
 def forward(lanes: int, members: int) -> Any:
     products = Products(lanes)
     with function() as f:
-        call = fused_kernel.declare(f, "q k v out lse", _LAYOUT)
+        call = f.arguments(signature(False, SCATTERED))
         with workers(call.threads) as worker, fused_kernel.forward_units(call, worker) as unit:
-            q, k, v, out, lse = fused_kernel.tensors(call)
+            q, k, v, out, lse = call.arrays("q k v out lse", "float32")
             (weights,) = fused_kernel.buffers(call, worker, weights=0)
             row = _Row(members, products, call, unit)
             row.scores(q, k, weights)
@@ -87,9 +100,9 @@ def forward(lanes: int, members: int) -> Any:
 def backward(lanes: int, members: int) -> Any:
     products = Products(lanes)
     with function() as f:
-        call = fused_kernel.declare(f, "grad q k v out lse dq dk dv", _LAYOUT)
+        call = f.arguments(signature(True, SCATTERED))
         with workers(call.threads) as worker:
-            grad, q, k, v, out, lse, dq, dk, dv = fused_kernel.tensors(call)
+            grad, q, k, v, out, lse, dq, dk, dv = call.arrays("grad q k v out lse dq dk dv", "float32")
             weights, slopes = fused_kernel.buffers(call, worker, weights=call.span, slopes=0)
             with fused_kernel.backward_units(call, worker, dk, dv) as (unit, own):
                 row = _Row(members, products, call, unit)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..tir.builder import (
+    Arguments,
     Array,
     Expr,
     Function,
@@ -29,9 +30,8 @@ from ..tir.products import Products, offsets
 from ..tir.simd import LOG2_E, LOWEST, clear, exp2, hold, larger, where_set
 from ..tir.vectors import transpose
 from . import fused_kernel
-from .fused_kernel import Call, Unit
-
-_LAYOUT = "starts whole key_list bits"
+from .fused import TILED, signature
+from .fused_kernel import Unit
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,9 @@ class Shape:
 class _Tile:
     """Writes the code for one tile of queries. A panel is `(size, height)`: a row for each key or feature."""
 
-    def __init__(self, shape: Shape, products: Products, call: Call, unit: Unit) -> None:
+    def __init__(self, shape: Shape, products: Products, call: Arguments, unit: Unit) -> None:
         self.shape, self.products, self.call, self.unit = shape, products, call, unit
-        starts, whole, self.keys, self.bits = (
-            Function.array(address, dtype)
-            for address, dtype in zip(call.layout, ("int64", "int64", "int32", "uint16"), strict=True)
-        )
+        starts, whole, self.keys, self.bits = call.arrays("starts whole key_list bits")
         self.key_mask = Function.array(call.key_mask, "uint8")
         self.first, self.end = let(starts[unit.index], "first"), let(starts[unit.index + 1], "end")
         self.unmasked = let(self.first + T.Select(call.key_mask == 0, whole[unit.index], integer(0)))
@@ -171,9 +168,9 @@ class _Tile:
 def forward(shape: Shape) -> Any:
     products, lanes, height, vectors = Products(shape.lanes), shape.lanes, shape.height, range(shape.vectors)
     with function() as f:
-        call = fused_kernel.declare(f, "q k v out lse", _LAYOUT)
+        call = f.arguments(signature(False, TILED))
         with workers(call.threads) as worker, fused_kernel.forward_units(call, worker) as unit:
-            q, k, values, out, lse = fused_kernel.tensors(call)
+            q, k, values, out, lse = call.arrays("q k v out lse", "float32")
             queries, sums, scores = fused_kernel.buffers(
                 call, worker, queries=call.dim * height, sums=call.value_dim * height, scores=0
             )
@@ -230,9 +227,9 @@ def forward(shape: Shape) -> Any:
 def backward(shape: Shape) -> Any:
     products, lanes, height, vectors = Products(shape.lanes), shape.lanes, shape.height, range(shape.vectors)
     with function() as f:
-        call = fused_kernel.declare(f, "grad q k v out lse dq dk dv", _LAYOUT)
+        call = f.arguments(signature(True, TILED))
         with workers(call.threads) as worker:
-            grad, q, k, values, out, lse, dq, dk, dv = fused_kernel.tensors(call)
+            grad, q, k, values, out, lse, dq, dk, dv = call.arrays("grad q k v out lse dq dk dv", "float32")
             size, span = T.max(call.dim, call.value_dim) * height, call.span * height
             queries, grads, sums, weights, slopes, state = fused_kernel.buffers(
                 call, worker, queries=size, grads=size, sums=size, weights=span, slopes=span, state=0

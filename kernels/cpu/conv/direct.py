@@ -18,7 +18,7 @@ from sparta_tune.families import Config, Empty, Family, Plan
 from sparta_tune.ops import Problem
 from sparta_tune.ops.conv import Window
 
-from ..batched import Arguments
+from ..signature import Signature
 from ..spmm import block, slices
 from . import planes
 
@@ -27,6 +27,13 @@ _MOST_COLUMNS = 0xFFFF
 _MOST_SCRATCH = 1 << 26
 """Floats for one thread."""
 _LARGEST_SIDE = 1 << 30
+
+SIGNATURE = Signature(
+    "x y bias scratch rows threads height width out_height out_width values",
+    f"{slices.LISTS} offsets:int32 {slices.TOUCHES}",
+    "corners:int64 phases stride_h band_rows band_columns pitch halo plane",
+    "sums_step zero_row ins outs depth chunks panel_size worker_size",
+)
 
 
 def build(lanes: int, vectors: int, members: int, shared: bool, stride: int, channels_last: bool) -> Any:
@@ -138,12 +145,27 @@ class Direct(Family[Cpu]):
         zero_row = int(np.diff(bounds).max()) + 1
         panel_size = (1 if chunks == 1 else tiles) * phases * depth * cut.plane + 16
         worker_size = slices.whole_pages(panel_size + cut.sums * (zero_row + 16) + slices.QUEUE_FLOATS)
-        layout = Arguments(
-            *slices.arrays(sliced, places.astype(np.int32).ravel()[sliced.offsets]),
-            *slices.first_touches(sliced, tiles, zero_row),
-            *(cut.corners, phases, window.down.stride),
-            *(cut.rows, cut.columns, cut.pitch, cut.halo, cut.plane),
-            *(cut.sums, zero_row, ins, outs, depth, chunks, panel_size, worker_size),
+        call = SIGNATURE.bind(
+            kernel,
+            **sliced.arguments,
+            **slices.first_touches(sliced, tiles, zero_row),
+            offsets=places.astype(np.int32).ravel()[sliced.offsets],
+            corners=cut.corners,
+            phases=phases,
+            stride_h=window.down.stride,
+            band_rows=cut.rows,
+            band_columns=cut.columns,
+            pitch=cut.pitch,
+            halo=cut.halo,
+            plane=cut.plane,
+            sums_step=cut.sums,
+            zero_row=zero_row,
+            ins=ins,
+            outs=outs,
+            depth=depth,
+            chunks=chunks,
+            panel_size=panel_size,
+            worker_size=worker_size,
         )
         last, pointwise, cpu = problem["channels_last"], planes.is_pointwise(window), torch.device("cpu")
 
@@ -155,19 +177,21 @@ class Direct(Family[Cpu]):
                 raise ValueError(f"an image of {height}x{width} is over the limit of {_LARGEST_SIDE} pixels")
             image = window.down.outputs(height), window.across.outputs(width)
             y = empty((rows, *image, outs) if last else (rows, outs, *image), dtype=x.dtype, device=cpu)
-            sizes = (1, height * width) * 2 if pointwise else (height, width, *image)
-            threads, start = torch.get_num_threads(), 0 if bias is None else bias.data_ptr()
-            memory = scratch(4 * worker_size * threads)
-            kernel(
-                x.data_ptr(),
-                y.data_ptr(),
-                start,
-                memory,
-                rows,
-                threads,
-                *sizes,
-                packed.data_ptr(),
-                *layout.values,
+            if pointwise:
+                height, width = image = 1, height * width
+            threads = torch.get_num_threads()
+            call(
+                x=x.data_ptr(),
+                y=y.data_ptr(),
+                bias=0 if bias is None else bias.data_ptr(),
+                scratch=scratch(4 * worker_size * threads),
+                rows=rows,
+                threads=threads,
+                height=height,
+                width=width,
+                out_height=image[0],
+                out_width=image[1],
+                values=packed.data_ptr(),
             )
             return y
 

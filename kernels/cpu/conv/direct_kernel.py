@@ -18,26 +18,26 @@ from ..tir.builder import (
 )
 from ..tir.stealing import STEALING_IR, Queues
 from . import planes_kernel
+from .direct import SIGNATURE
 
 
 def build(tile: Tile, multiply: Multiply, stride_w: int, channels_last: bool) -> Any:
     stage = planes_kernel.stage_interleaved if channels_last else planes_kernel.stage_planar
     unstage = planes_kernel.unstage_interleaved if channels_last else planes_kernel.unstage_planar
     with function() as f:
-        x, y, bias, scratch, rows, threads = f.integers("x y bias scratch rows threads")
-        height, width, out_height, out_width = f.integers("height width out_height out_width")
-        addresses = f.integers(Weight.ARGUMENTS)
-        corners, phases, stride_h = f.integers("corners phases stride_h")
-        band_rows, band_columns, pitch, halo, plane = f.integers("band_rows band_columns pitch halo plane")
-        sums_step, zero_row, ins, outs, depth, chunks = f.integers("sums_step zero_row ins outs depth chunks")
-        panel_size, worker_size = f.integers("panel_size worker_size")
+        given = f.arguments(SIGNATURE)
+        bias, scratch, rows, threads = given.bias, given.scratch, given.rows, given.threads
+        height, width, out_height, out_width = given.height, given.width, given.out_height, given.out_width
+        band_rows, band_columns, pitch, plane = given.band_rows, given.band_columns, given.pitch, given.plane
+        ins, outs, depth, chunks, phases = given.ins, given.outs, given.depth, given.chunks, given.phases
+        sums_step, panel_size, worker_size = given.sums_step, given.panel_size, given.worker_size
         strips = let(ceildiv(out_width, band_columns), "strips")
         bands = let(ceildiv(out_height, band_rows) * strips, "bands")
         queues = Queues(scratch + (worker_size - Queues.FLOATS) * 4, worker_size * 4, threads)
         queues.fill(lambda worker: T.truncdiv(rows * bands * chunks * worker, threads))
         with workers(threads, llvm=STEALING_IR + ROLLED_IR + planes_kernel.masked_ir(tile.lanes)) as worker:
-            x, y, corners = f.array(x, "float32"), f.array(y, "float32"), f.array(corners, "int64")
-            weight = Weight.at(addresses, "int32", unit=1)
+            x, y, corners = *given.arrays("x y", "float32"), *given.arrays("corners")
+            weight = Weight.of(given, unit=1)
             own = let(scratch + worker * worker_size * 4, "own")
             sums = f.array(own + panel_size * 4, "float32", "sums")
             tiles = let(ceildiv(ins, depth), "tiles")
@@ -48,7 +48,7 @@ def build(tile: Tile, multiply: Multiply, stride_w: int, channels_last: bool) ->
                 with loop(T.truncdiv(sums_step, tile.height)) as i:
                     clear(tile, sums, row * sums_step + i * tile.height)
 
-            clear_row(zero_row)
+            clear_row(given.zero_row)
             with queues.tasks(worker) as task:
                 band, chunk = let(T.truncdiv(task, chunks), "band"), let(T.truncmod(task, chunks), "chunk")
                 image, within = let(T.truncdiv(band, bands), "image"), let(T.truncmod(band, bands), "within")
@@ -57,7 +57,7 @@ def build(tile: Tile, multiply: Multiply, stride_w: int, channels_last: bool) ->
                 columns = let(T.min(band_columns, out_width - left), "columns")
                 size = let((T.min(band_rows, out_height - top) - 1) * pitch + columns, "size")
                 whole = let(T.truncdiv(size - 1, tile.height) * tile.height, "whole")
-                reach = let(whole + tile.vectors_read(size - whole) * tile.lanes + halo, "reach")
+                reach = let(whole + tile.vectors_read(size - whole) * tile.lanes + given.halo, "reach")
                 weight.each_dead_row(chunk, clear_row)
                 with loop(tiles, name="tile") as t:
                     # Planes that serve one chunk are never read again, so their tiles share one place.
@@ -71,7 +71,7 @@ def build(tile: Tile, multiply: Multiply, stride_w: int, channels_last: bool) ->
                             height,
                             width,
                             ins,
-                            let(top * stride_h + corners[2 * phase], "down"),
+                            let(top * given.stride_h + corners[2 * phase], "down"),
                             let(left * stride_w + corners[2 * phase + 1], "across"),
                             let(T.min(depth, ins - first_channel), "count"),
                         )
@@ -80,7 +80,7 @@ def build(tile: Tile, multiply: Multiply, stride_w: int, channels_last: bool) ->
                             tile.lanes,
                             region,
                             planes_kernel.Planes(planes, plane, pitch, reach),
-                            stride_h,
+                            given.stride_h,
                             stride_w,
                         )
                     with loop(ceildiv(size, tile.height), name="part") as part:

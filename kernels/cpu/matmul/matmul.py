@@ -24,12 +24,20 @@ from sparta_tune.ops.matmul import matmul_sizes
 
 from .. import batched
 from ..batched import round_up
-from .packing import Panels, workspace
+from ..signature import Signature
+from .packing import Panels, operand, workspace
 
 _STRIP = 32
 _AHEAD = 8
 _ROW_COST = 4
 """Steps that take as long as storing a row."""
+
+SIGNATURE = Signature(
+    "sparse ordered sparse_items out scratch batch threads",
+    "shares:int32 starts:int64 columns:int32 sources:int32",
+    "parts slots item_size height total_width transposed",
+    operand("dense"),
+)
 
 
 def build(lanes: int, members: int, vectors: int, ahead: int) -> Any:
@@ -108,12 +116,22 @@ class _Matmul(Family[Cpu]):
         parts = batched.shares(np.diff(edges) * members + _ROW_COST * _STRIP, device)
         slots, flipped = len(sources), problem["transpose_out"]
         in_order = members == 1 and problem["compressed"] and not problem["transpose_sparse"]
-        layout = batched.Arguments(
-            *(parts, starts, np.pad(columns.astype(np.int32), (0, _AHEAD)), 0 if in_order else sources),
-            *(len(parts) - 1, slots, math.prod(batched.item_shape(problem)), height, width, flipped),
-        )
         pack = config["pack"] or _must_pack(problem, panel_width)
         panels = Panels(depth, width, panel_width, problem["transpose_dense"], pack)
+        call = SIGNATURE.bind(
+            kernel,
+            shares=parts,
+            starts=starts,
+            columns=np.pad(columns, (0, _AHEAD)),
+            sources=0 if in_order else sources,
+            parts=len(parts) - 1,
+            slots=slots,
+            item_size=math.prod(batched.item_shape(problem)),
+            height=height,
+            total_width=width,
+            transposed=flipped,
+            **panels.arguments("dense"),
+        )
         shape = (width, height) if flipped else (height, width)
 
         def run(empty: Empty, sparse: Tensor, dense: Tensor) -> Tensor:
@@ -123,9 +141,17 @@ class _Matmul(Family[Cpu]):
             (own, ordered, room), _held = workspace(
                 threads * _STRIP * panel_width, 0 if in_order else items * slots, panels.size(dense)
             )
-            values = sparse.data_ptr(), 0 if in_order else ordered, items
-            kernel(
-                *values, out.data_ptr(), own, batch, threads, *layout.values, *panels.arguments(dense, room)
+            call(
+                sparse=sparse.data_ptr(),
+                ordered=ordered,
+                sparse_items=items,
+                out=out.data_ptr(),
+                scratch=own,
+                batch=batch,
+                threads=threads,
+                dense_address=dense.data_ptr(),
+                dense_packed=room,
+                dense_items=dense.shape[0],
             )
             return out
 

@@ -10,6 +10,7 @@ from ..tir.builder import Array, Expr, T, ceildiv, function, integer, let, loop,
 from ..tir.products import Products, share, split
 from ..tir.simd import LINE, copy
 from ..tir.vectors import transpose
+from .matmul import SIGNATURE
 from .packing_kernel import operand
 
 
@@ -17,30 +18,25 @@ def build(lanes: int, members: int, vectors: int, strip: int, ahead: int) -> Any
     """`ahead` is how many steps before its use a row of the panel is prefetched, if any."""
     products, width = Products(lanes), vectors * lanes
     with function() as f:
-        sparse, ordered, sparse_items, out, scratch = f.integers("sparse ordered sparse_items out scratch")
-        batch, threads = f.integers("batch threads")
-        shares, starts, columns, sources = f.integers("shares starts columns sources")
-        parts, slots, item_size = f.integers("parts slots item_size")
-        height, total_width, transposed = f.integers("height total_width transposed")
+        given = f.arguments(SIGNATURE)
+        sparse, ordered, sparse_items, out = given.sparse, given.ordered, given.sparse_items, given.out
+        batch, threads, parts, slots = given.batch, given.threads, given.parts, given.slots
+        height, total_width, transposed = given.height, given.total_width, given.transposed
 
         with when(ordered != 0), workers(threads, name="order_values") as worker:
-            given, wanted = f.array(sparse, "float32"), f.array(ordered, "float32")
-            origins = f.array(sources, "int32")
+            unordered, wanted = given.arrays("sparse ordered", "float32")
+            (origins,) = given.arrays("sources")
             with loop(sparse_items, name="item") as item, share(slots, worker, threads) as slot:
                 source = let(origins[slot])
-                value = let(given[item * item_size + T.max(source, 0)])
+                value = let(unordered[item * given.item_size + T.max(source, 0)])
                 wanted[item * slots + slot] = T.Select(source < 0, T.float32(0), value)
 
-        dense, item_stride, panel_stride, row_stride = operand(f, "dense", lanes, threads)
+        dense, item_stride, panel_stride, row_stride = operand(given, "dense", lanes)
         with workers(threads) as worker:
             values = f.array(T.Select(ordered == 0, sparse, ordered), "float32", "values")
             dense, y = f.array(dense, "float32", "dense"), f.array(out, "float32")
-            shares, columns, starts = (
-                f.array(shares, "int32"),
-                f.array(columns, "int32"),
-                f.array(starts, "int64"),
-            )
-            own = let(scratch + worker * strip * width * 4, "own")
+            shares, columns, starts = given.arrays("shares columns starts")
+            own = let(given.scratch + worker * strip * width * 4, "own")
             panels, row_stride = let(ceildiv(total_width, width), "panels"), let(row_stride)
             with share(batch * panels * parts, worker, threads) as task:
                 index, part = split(task, parts)

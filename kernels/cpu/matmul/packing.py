@@ -9,6 +9,7 @@ from sparta_tune.backends.cpu import scratch
 
 from ..batched import round_up
 
+OPERAND_PARTS = ("address", "packed", "items", "rows", "columns", "width", "transposed")
 _LARGEST_SCRATCH = 1 << 26
 
 
@@ -26,15 +27,27 @@ class Panels:
         """The float32 values that packing needs room for."""
         return tensor.shape[0] * self.rows * round_up(self.columns, self.width) if self.packed else 0
 
-    def arguments(self, tensor: Tensor, room: int) -> tuple[int, ...]:
-        sizes = tensor.shape[0], self.rows, self.columns, self.width, int(self.transposed)
-        return tensor.data_ptr(), room if self.packed else 0, *sizes
+    def arguments(self, name: str) -> dict[str, int]:
+        """Those of `operand(name)` that are the same in every call."""
+        sizes = {
+            "rows": self.rows,
+            "columns": self.columns,
+            "width": self.width,
+            "transposed": self.transposed,
+        }
+        return {f"{name}_{part}": size for part, size in sizes.items()}
+
+
+def operand(name: str) -> str:
+    """An operand's arguments, for a `Signature`. `packed` is the address of room to pack it in, or 0."""
+    return " ".join(f"{name}_{part}" for part in OPERAND_PARTS)
 
 
 def workspace(*sizes: int) -> tuple[list[int], Tensor | None]:
     """Addresses for arrays of so many float32 values, and what to hold on to while they are in use.
 
-    Scratch memory is never given back, so a large request gets a tensor of its own.
+    An empty array's address is 0. Scratch memory is never given back, so a large request gets a tensor of
+    its own.
     """
     starts = [0]
     for size in sizes:
@@ -42,4 +55,4 @@ def workspace(*sizes: int) -> tuple[list[int], Tensor | None]:
     total = starts.pop() + 64
     held = torch.empty(total, dtype=torch.uint8, device="cpu") if total > _LARGEST_SCRATCH else None
     base = scratch(total) if held is None else held.data_ptr()
-    return [base + start for start in starts], held
+    return [size and base + start for size, start in zip(sizes, starts, strict=True)], held

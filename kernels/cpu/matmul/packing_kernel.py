@@ -1,25 +1,25 @@
 """Copying a dense operand into panels: runs of columns whose rows lie one after another."""
 
-from ..tir.builder import Array, Expr, Function, T, ceildiv, let, loop, otherwise, when, workers
+from ..tir.builder import Arguments, Array, Expr, Function, T, ceildiv, let, loop, otherwise, when, workers
 from ..tir.products import share, split
 from ..tir.simd import clear, copy, first_lanes
 from ..tir.vectors import transpose
+from .packing import OPERAND_PARTS
 
 _ROWS_PER_TASK = 512
 
 
-def operand(f: Function, name: str, lanes: int, threads: Expr) -> tuple[Expr, Expr, Expr, Expr]:
-    """Declare a float32 operand's arguments (see `packing.py`), and pack it if it is given room for that.
+def operand(given: Arguments, name: str, lanes: int) -> tuple[Expr, Expr, Expr, Expr]:
+    """Pack a float32 operand (see `packing.py`), if it is given room for that.
 
     Returns the address to read, and the distances from one batch item, panel and row to the next.
     """
-    names = "address packed items rows columns width transposed"
-    address, packed, items, rows, columns, width, transposed = f.integers(
-        " ".join(f"{name}_{part}" for part in names.split())
-    )
+    parts = (getattr(given, f"{name}_{part}") for part in OPERAND_PARTS)
+    address, packed, items, rows, columns, width, transposed = parts
+    threads = given.threads
     panels = ceildiv(columns, width)
     with when(packed != 0), workers(threads, name=f"pack_{name}") as worker:
-        source, target = f.array(address, "float32"), f.array(packed, "float32")
+        source, target = Function.array(address, "float32"), Function.array(packed, "float32")
         runs = let(ceildiv(rows, _ROWS_PER_TASK), "runs")
         with share(items * panels * runs, worker, threads) as task:
             index, run = split(task, runs)

@@ -22,9 +22,24 @@ from sparta_tune.ops import Problem
 
 from .. import batched
 from ..batched import offsets_of, round_up, segments
-from .packing import Panels, workspace
+from ..signature import Signature
+from .packing import Panels, operand, workspace
 
 _LEAST_TILE_FILL = 0.08
+
+DOTS = Signature(
+    "out zeros batch threads",
+    "shares:int32 rows:int32 columns:int32 targets:int32 parts item_size",
+    operand("a"),
+    operand("b"),
+)
+TILES = Signature(
+    "out zeros batch threads",
+    "shares:int32 tops:int32 panels:int32 starts:int64 places:uint16 targets:int32",
+    "parts item_size height depth",
+    operand("a"),
+    operand("b"),
+)
 
 
 def build_dots(lanes: int, members: int) -> Any:
@@ -64,16 +79,28 @@ def _traffic(problem: Problem) -> int:
     return 4 * (2 * problem["depth"] * sum(problem.mask.shape) + math.prod(batched.item_shape(problem)))
 
 
-def _plan(problem: Problem, kernel: Any, layout: batched.Arguments, left: Panels, right: Panels) -> Plan:
+def _plan(
+    problem: Problem, signature: Signature, kernel: Any, left: Panels, right: Panels, **layout: Any
+) -> Plan:
     shape, compressed = batched.item_shape(problem), problem["compressed"]
+    layout |= left.arguments("a") | right.arguments("b")
+    call = signature.bind(kernel, parts=len(layout["shares"]) - 1, item_size=math.prod(shape), **layout)
 
     def run(empty: Empty, a: Tensor, b: Tensor) -> Tensor:
         batch = max(a.shape[0], b.shape[0])
         out = empty((batch, *shape), dtype=torch.float32, device=a.device)
         (a_room, b_room), _held = workspace(left.size(a), right.size(b))
-        sizes = 0 if compressed else out.numel(), batch, torch.get_num_threads()
-        kernel(
-            out.data_ptr(), *sizes, *layout.values, *left.arguments(a, a_room), *right.arguments(b, b_room)
+        call(
+            out=out.data_ptr(),
+            zeros=0 if compressed else out.numel(),
+            batch=batch,
+            threads=torch.get_num_threads(),
+            a_address=a.data_ptr(),
+            a_packed=a_room,
+            a_items=a.shape[0],
+            b_address=b.data_ptr(),
+            b_packed=b_room,
+            b_items=b.shape[0],
         )
         return out
 
@@ -127,13 +154,19 @@ class Unstructured(Family[Cpu]):
         # A short group repeats its last entry, which is then written twice.
         entries = np.minimum(leaders[:, None] + np.arange(members), np.repeat(end - 1, counts)[:, None])
         parts = batched.shares(np.ones(len(leaders), np.int64), device)
-        layout = batched.Arguments(
-            *(parts, mask.row_indices()[leaders], mask.indices[entries], batched.positions(problem)[entries]),
-            *(len(parts) - 1, math.prod(batched.item_shape(problem))),
-        )
         left = _rows(mask.shape[0], depth, problem["transpose_a"], True, device)
         right = _rows(mask.shape[1], depth, not problem["transpose_b"], True, device)
-        return _plan(problem, kernel, layout, left, right)
+        return _plan(
+            problem,
+            DOTS,
+            kernel,
+            left,
+            right,
+            shares=parts,
+            rows=mask.row_indices()[leaders],
+            columns=mask.indices[entries],
+            targets=batched.positions(problem)[entries],
+        )
 
 
 class Block(Family[Cpu]):
@@ -178,13 +211,22 @@ class Block(Family[Cpu]):
         panels, tops = (a.astype(np.int32) for a in np.divmod(numbers[starts[:-1]], mask.shape[0]))
         places = (mask.row_indices() % members * width + mask.indices % width).astype(np.uint16)
         parts = batched.shares(np.diff(starts) + members * config["vectors"] * depth // 3, device)
-        layout = batched.Arguments(
-            *(parts, tops, panels, starts, places[order], batched.positions(problem)[order]),
-            *(len(parts) - 1, math.prod(batched.item_shape(problem)), mask.shape[0], depth),
-        )
         left = _rows(mask.shape[0], depth, problem["transpose_a"], False, device)
+        right = Panels(depth, mask.shape[1], width, problem["transpose_b"], True)
         return _plan(
-            problem, kernel, layout, left, Panels(depth, mask.shape[1], width, problem["transpose_b"], True)
+            problem,
+            TILES,
+            kernel,
+            left,
+            right,
+            shares=parts,
+            tops=tops,
+            panels=panels,
+            starts=starts,
+            places=places[order],
+            targets=batched.positions(problem)[order],
+            height=mask.shape[0],
+            depth=depth,
         )
 
 

@@ -6,6 +6,7 @@ from ..tir.builder import Expr, Function, T, function, let, loop, registers, whe
 from ..tir.products import Products, offsets, share, split
 from ..tir.simd import clear, lane
 from .packing_kernel import operand
+from .sddmm import DOTS, TILES
 
 
 def _zeros(f: Function, out: Expr, count: Expr, threads: Expr) -> None:
@@ -18,15 +19,15 @@ def dots(lanes: int, members: int) -> Any:
     """A group is one row of `a` and `members` rows of `b`, which are padded to whole vectors."""
     products = Products(lanes)
     with function() as f:
-        out, zeros, batch, threads = f.integers("out zeros batch threads")
-        shares, rows, columns, targets = f.integers("shares rows columns targets")
-        parts, item_size = f.integers("parts item_size")
-        _zeros(f, out, zeros, threads)
-        a, a_items, _, depth = operand(f, "a", lanes, threads)
-        b, b_items, _, _ = operand(f, "b", lanes, threads)
+        given = f.arguments(DOTS)
+        out, batch, threads = given.out, given.batch, given.threads
+        parts, item_size = given.parts, given.item_size
+        _zeros(f, out, given.zeros, threads)
+        a, a_items, _, depth = operand(given, "a", lanes)
+        b, b_items, _, _ = operand(given, "b", lanes)
         with workers(threads) as worker:
             a, b, out = f.array(a, "float32", "a"), f.array(b, "float32", "b"), f.array(out, "float32")
-            shares, rows, columns, targets = (f.array(x, "int32") for x in (shares, rows, columns, targets))
+            shares, rows, columns, targets = given.arrays("shares rows columns targets")
             depth = let(depth, "depth")
             with share(batch * parts, worker, threads) as task:
                 item, part = split(task, parts)
@@ -43,16 +44,16 @@ def tiles(lanes: int, members: int, vectors: int) -> Any:
     """A tile is `members` rows of `a` by one panel of `b`."""
     products, width = Products(lanes), vectors * lanes
     with function() as f:
-        out, zeros, batch, threads = f.integers("out zeros batch threads")
-        shares, tops, panels, starts, places, targets = f.integers("shares tops panels starts places targets")
-        parts, item_size, height, depth = f.integers("parts item_size height depth")
-        _zeros(f, out, zeros, threads)
-        a, a_items, _, a_rows = operand(f, "a", lanes, threads)
-        b, b_items, b_panels, b_rows = operand(f, "b", lanes, threads)
+        given = f.arguments(TILES)
+        out, batch, threads, parts = given.out, given.batch, given.threads, given.parts
+        item_size, height, depth = given.item_size, given.height, given.depth
+        _zeros(f, out, given.zeros, threads)
+        a, a_items, _, a_rows = operand(given, "a", lanes)
+        b, b_items, b_panels, b_rows = operand(given, "b", lanes)
         with workers(threads) as worker:
             a, b, out = f.array(a, "float32", "a"), f.array(b, "float32", "b"), f.array(out, "float32")
-            shares, tops, panels, targets = (f.array(x, "int32") for x in (shares, tops, panels, targets))
-            starts, places = f.array(starts, "int64"), f.array(places, "uint16")
+            shares, tops, panels, targets = given.arrays("shares tops panels targets")
+            starts, places = given.arrays("starts places")
             a_rows, b_rows, sums = let(a_rows), let(b_rows), registers(members * width, "sums")
             with share(batch * parts, worker, threads) as task:
                 item, part = split(task, parts)

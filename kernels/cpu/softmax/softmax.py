@@ -20,7 +20,8 @@ from sparta_tune.families import Config, Empty, Family, Plan
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Problem
 
-from ..batched import LEAST_FILL, Arguments, item_shape, round_up, segments, serves, shares
+from ..batched import LEAST_FILL, item_shape, round_up, segments, serves, shares
+from ..signature import Signature
 
 _BLOCKS = (4, 16, 32)
 _CHUNKS = (512, 2048)
@@ -28,6 +29,16 @@ _CHUNKS = (512, 2048)
 _ZEROS_PER_ENTRY = 16
 """Zeros that take as long to write as one kept entry takes to compute."""
 _ROW_COST = 16
+
+
+def signature(gradient: bool) -> Signature:
+    """`x` is the input, or for the gradient the softmax's output."""
+    return Signature(
+        "grad x" if gradient else "x",
+        "out scale:real scratch batch threads",
+        "shares:int32 bounds:int32 starts:int64 places:int32 bits:uint32",
+        "parts columns item_size buffer_size",
+    )
 
 
 def build(lanes: int, width: int, gradient: bool, dtype: str) -> Any:
@@ -91,18 +102,37 @@ class _Softmax(Family[Cpu]):
         parts = shares(np.diff(cost[bounds]), device)
         # The last vector of a row may run past the chunk's end.
         size = round_up(int(np.diff(starts[bounds]).max()) * max(1, width) + device.lanes, 16)
-        sizes = len(parts) - 1, columns, math.prod(item_shape(problem)), size
-        layout = Arguments(parts, bounds, starts.astype(np.int64, copy=False), places, bits, *sizes)
+        call = signature(self.op == "softmax_grad").bind(
+            kernel,
+            shares=parts,
+            bounds=bounds,
+            starts=starts,
+            places=places,
+            bits=bits,
+            parts=len(parts) - 1,
+            columns=columns,
+            item_size=math.prod(item_shape(problem)),
+            buffer_size=size,
+        )
 
-        def run(empty: Empty, first: Tensor, *others: Any) -> Tensor:
-            shape, threads = first.shape, torch.get_num_threads()
+        def forward(empty: Empty, x: Tensor, scale: float, **more: int) -> Tensor:
+            shape, threads = x.shape, torch.get_num_threads()
             out = empty(shape, dtype=problem.dtype, device=device.torch_device)
-            *tensors, scale = first, *others
-            addresses = [tensor.data_ptr() for tensor in (*tensors, out)]
-            kernel(*addresses, scale, scratch(12 * size * threads), shape[0], threads, *layout.values)
+            call(
+                x=x.data_ptr(),
+                out=out.data_ptr(),
+                scale=scale,
+                scratch=scratch(12 * size * threads),
+                batch=shape[0],
+                threads=threads,
+                **more,
+            )
             return out
 
-        return Plan(run)
+        def backward(empty: Empty, grad: Tensor, y: Tensor, scale: float) -> Tensor:
+            return forward(empty, y, scale, grad=grad.data_ptr())
+
+        return Plan(forward if self.op == "softmax" else backward)
 
 
 def _width(problem: Problem, config: Config) -> int:

@@ -11,23 +11,21 @@ from typing import Any
 from ..tir.builder import Array, Expr, T, broadcast, ceildiv, function, let, loop, when, workers
 from ..tir.products import share, split
 from ..tir.simd import LOG2_E, add, clear, copy, exponentials, fold, prefetch, where_set
+from .softmax import signature
 
 _MOST_PREFETCHED = 1 << 14
 
 
 def build(lanes: int, width: int, gradient: bool, dtype: str) -> Any:
     with function() as f:
-        *operands, out = f.integers("grad y out" if gradient else "x out")
-        scale = f.real("scale")
-        scratch, batch, threads = f.integers("scratch batch threads")
-        shares, bounds, starts, places, bits = f.integers("shares bounds starts places bits")
-        parts, columns, item_size, buffer_size = f.integers("parts columns item_size buffer_size")
+        given = f.arguments(signature(gradient))
+        scale, batch, threads, parts = given.scale, given.batch, given.threads, given.parts
+        columns, item_size = given.columns, given.item_size
         with workers(threads) as worker:
-            operands, out = [f.array(address, dtype) for address in operands], f.array(out, dtype)
-            shares, bounds, places = (f.array(address, "int32") for address in (shares, bounds, places))
-            starts, bits = f.array(starts, "int64"), f.array(bits, "uint32")
+            *operands, out = given.arrays("grad x out" if gradient else "x out", dtype)
+            shares, bounds, places, starts, bits = given.arrays("shares bounds places starts bits")
             results, *buffers = (
-                f.array(scratch + (3 * worker + i) * buffer_size * 4, "float32", "buffer")
+                f.array(given.scratch + (3 * worker + i) * given.buffer_size * 4, "float32", "buffer")
                 for i in range(1 + len(operands))
             )
             unit = max(1, width)

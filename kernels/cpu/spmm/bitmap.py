@@ -17,7 +17,8 @@ from sparta_tune.families import Config, Family, Plan
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Problem
 
-from ..batched import Arguments, offsets_of
+from ..batched import offsets_of
+from ..signature import Signature
 from . import block, slices
 
 _MOST_ROWS, _TALLEST = 16, 8
@@ -25,6 +26,9 @@ _LEAST_KEPT = 1.8
 """Entries in the average vector. With fewer, `few_rows` and `unstructured` always win."""
 _AHEAD = 1024
 """How many values ahead the weight is prefetched."""
+_SIGNATURE = Signature(
+    slices.CALL, "bounds:int32 starts:int32 firsts:int32 entries:uint16", "ins outs chunks worker_size"
+)
 
 
 def _ways(height: int) -> int:
@@ -39,15 +43,13 @@ def build(lanes: int, height: int, dtype: str) -> Any:
 
     ways = _ways(height)
     with tir.function() as f:
-        x, y, bias, memory, rows, threads, values = f.integers("x y bias memory rows threads values")
-        bounds, starts, firsts, entries = f.integers("bounds starts firsts entries")
-        ins, outs, chunks, worker_size = f.integers("ins outs chunks worker_size")
+        given = f.arguments(_SIGNATURE)
+        rows, threads, ins, outs, chunks = given.rows, given.threads, given.ins, given.outs, given.chunks
         with tir.workers(threads, llvm=expand_ir(lanes)) as worker:
-            has_bias = bias != 0
-            x, y, bias, values = (f.array(address, dtype) for address in (x, y, bias, values))
-            bounds, starts, firsts = (f.array(address, "int32") for address in (bounds, starts, firsts))
-            entries = f.array(entries, "uint16")
-            panel = f.array(memory + worker * worker_size * 4, "float32", "panel")
+            has_bias = given.bias != 0
+            x, y, bias, values = given.arrays("x y bias values", dtype)
+            bounds, starts, firsts, entries = given.arrays("bounds starts firsts entries")
+            panel = f.array(given.scratch + worker * given.worker_size * 4, "float32", "panel")
             begin, end = (let(bounds[T.truncdiv(chunks * w, threads)]) for w in (worker, worker + 1))
 
             def multiply(s: tir.Expr) -> list[tir.Expr]:
@@ -147,10 +149,19 @@ class Bitmap(Family[Cpu]):
         starts, entries, slots = by_bitmaps(mask, lanes, _ways(config["height"]))
         chunks, work = 4 * device.threads, starts + np.arange(len(starts))
         bounds = np.searchsorted(work, np.arange(chunks + 1) * work[-1] // chunks)
-        indices = (a.astype(np.int32) for a in (bounds, starts, mask.indptr[:-1:lanes]))
         worker_size = slices.whole_pages(ins * config["height"])
-        layout = Arguments(*indices, entries, ins, outs, chunks, worker_size)
-        run = slices.spmm_run(problem, kernel, layout, worker_size)
+        call = _SIGNATURE.bind(
+            kernel,
+            bounds=bounds,
+            starts=starts,
+            firsts=mask.indptr[:-1:lanes],
+            entries=entries,
+            ins=ins,
+            outs=outs,
+            chunks=chunks,
+            worker_size=worker_size,
+        )
+        run = slices.spmm_run(problem, call, worker_size)
         # The last vector is loaded whole.
         return Plan(run, slices.packer(slots, mask.nnz + lanes, problem.dtype), any_rank=True)
 

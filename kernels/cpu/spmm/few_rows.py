@@ -15,11 +15,13 @@ from sparta_tune.backends.cpu import Cpu, tir_source
 from sparta_tune.families import Config, Family, Plan
 from sparta_tune.ops import Problem
 
+from ..signature import Signature
 from . import slices
 
 _MOST_ROWS = 4
 _AHEAD = 512
 """How many entries ahead the weight is prefetched."""
+_SIGNATURE = Signature(slices.CALL, slices.LISTS, "columns:uint16 ins outs chunks worker_size")
 
 
 def build(lanes: int, gathers: bool, dtype: str) -> Any:
@@ -28,15 +30,13 @@ def build(lanes: int, gathers: bool, dtype: str) -> Any:
     from ..tir.vectors import gather, gather_ir, vector_of
 
     with tir.function() as f:
-        x, y, bias, memory, rows, threads, values = f.integers("x y bias memory rows threads values")
-        bounds, lists, starts, targets, columns = f.integers("bounds lists starts targets columns")
-        ins, outs, chunks, worker_size = f.integers("ins outs chunks worker_size")
+        given = f.arguments(_SIGNATURE)
+        rows, threads, ins, outs, chunks = given.rows, given.threads, given.ins, given.outs, given.chunks
         with tir.workers(threads, llvm=gather_ir(lanes)) as worker:
-            has_bias = bias != 0
-            x, y, bias, values = (f.array(address, dtype) for address in (x, y, bias, values))
-            bounds, lists, starts = (f.array(address, "int32") for address in (bounds, lists, starts))
-            targets, columns = f.array(targets, "uint16"), f.array(columns, "uint16")
-            own = f.array(memory + worker * worker_size * 4, "float32", "own")
+            has_bias = given.bias != 0
+            x, y, bias, values = given.arrays("x y bias values", dtype)
+            bounds, lists, starts, targets, columns = given.arrays("bounds lists starts targets columns")
+            own = f.array(given.scratch + worker * given.worker_size * 4, "float32", "own")
             first, last = (let(T.truncdiv(chunks * w, threads)) for w in (worker, worker + 1))
             with loop(first, last, "chunk") as chunk, loop(rows, name="row") as row:
                 left = let(bounds[chunk], "left")
@@ -123,8 +123,17 @@ class FewRows(Family[Cpu]):
         bounds = slices.chunk_bounds(problem.mask, _chunks(problem, config, device), 16)
         layout = slices.by_rows(problem.mask, bounds, ins, config["lanes"], stride=1)
         worker_size = slices.whole_pages(ins + int(np.diff(bounds).max()) + 1)
-        sizes = (ins, outs, len(bounds) - 1, worker_size)
-        return slices.plan(problem, kernel, layout, sizes, problem.dtype)
+        call = _SIGNATURE.bind(
+            kernel,
+            **layout.arguments,
+            columns=layout.offsets,
+            ins=ins,
+            outs=outs,
+            chunks=len(bounds) - 1,
+            worker_size=worker_size,
+        )
+        pack = slices.packer(layout.slots, layout.size, problem.dtype)
+        return Plan(slices.spmm_run(problem, call, worker_size), pack, any_rank=True)
 
 
 FAMILIES = [FewRows()]

@@ -26,27 +26,27 @@ from ..tir.builder import (
 )
 from ..tir.stealing import STEALING_IR, Queues
 from ..tir.transposes import from_panel, to_panel
+from .slices import PANEL
 from .slices_kernel import Multiply, Tile, Weight, accumulate, clear
 
 
 def build(tile: Tile, dtype: str, multiply: Multiply) -> Any:
     with function() as f:
-        x, y, bias, scratch, rows, threads = f.integers("x y bias scratch rows threads")
-        addresses = f.integers(Weight.ARGUMENTS)
-        zero_row, ins, outs, depth, chunks = f.integers("zero_row ins outs depth chunks")
-        panel_size, worker_size = f.integers("panel_size worker_size")
+        given = f.arguments(PANEL)
+        scratch, rows, threads, worker_size = given.scratch, given.rows, given.threads, given.worker_size
+        ins, outs, depth, chunks = given.ins, given.outs, given.depth, given.chunks
         queues = Queues(scratch + (worker_size - Queues.FLOATS) * 4, worker_size * 4, threads)
         queues.fill(lambda worker: _first_task(tile, rows, chunks, worker, threads))
         with workers(threads, llvm=STEALING_IR + ROLLED_IR) as worker:
-            has_bias = bias != 0
-            x, y, bias = (f.array(address, dtype) for address in (x, y, bias))
-            weight = Weight.at(addresses, "uint16", unit=2)
+            has_bias = given.bias != 0
+            x, y, bias = given.arrays("x y bias", dtype)
+            weight = Weight.of(given, unit=2)
             own = let(scratch + worker * worker_size * 4, "own")
-            sums = f.array(own + panel_size * 4, "float32", "sums")
+            sums = f.array(own + given.panel_size * 4, "float32", "sums")
             tiles = let(ceildiv(ins, depth), "tiles")
             held = registers(1, "held", "int64")
             held[0] = integer(-1)
-            clear(tile, sums, zero_row * tile.height)
+            clear(tile, sums, given.zero_row * tile.height)
 
             with queues.tasks(worker) as task:
                 chunk = let(T.truncmod(task, chunks), "chunk")

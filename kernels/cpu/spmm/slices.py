@@ -20,7 +20,8 @@ from sparta_tune.families import Config, Empty, Plan
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Problem
 
-from ..batched import Arguments, offsets_of, segments
+from ..batched import offsets_of, segments
+from ..signature import Signature
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 LARGEST_OFFSET = 2 * 0xFFFF
@@ -29,6 +30,14 @@ QUEUE_FLOATS = 32
 """The end of a worker's scratch holds its queue of tasks (`../tir/stealing.py`)."""
 MOST_ENTRIES = 1 << 27
 """With padding, steps must still fit 32 bits."""
+
+CALL = "x y bias scratch rows threads values"
+"""The arguments that `spmm_run` passes on each call."""
+LISTS = "bounds:int32 lists:int32 starts:int32 targets:uint16"
+TOUCHES = "sources:uint16 dead_lists:int32 dead:uint16"
+PANEL = Signature(
+    CALL, LISTS, "offsets:uint16", TOUCHES, "zero_row ins outs depth chunks panel_size worker_size"
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,11 @@ class Slices:
     slots: np.ndarray
     """Where each kept value goes among the `size` packed ones."""
     size: int
+
+    @property
+    def arguments(self) -> dict[str, np.ndarray]:
+        """Those of `LISTS`."""
+        return {"bounds": self.bounds, "lists": self.lists, "starts": self.starts, "targets": self.targets}
 
 
 def dtype_name(problem: Problem) -> str:
@@ -178,11 +192,23 @@ def panel_plan(problem: Problem, kernel: Any, slices: Slices, height: int, depth
     zero_row = int(np.diff(slices.bounds).max()) + 1
     panel_size = height * depth * (1 if chunks == 1 else tiles)
     worker_size = whole_pages(panel_size + height * (zero_row + 1) + QUEUE_FLOATS)
-    sizes = (zero_row, ins, outs, depth, chunks, panel_size, worker_size)
-    return plan(problem, kernel, slices, sizes, torch.float32, first_touches(slices, tiles, zero_row))
+    call = PANEL.bind(
+        kernel,
+        **slices.arguments,
+        **first_touches(slices, tiles, zero_row),
+        offsets=slices.offsets,
+        zero_row=zero_row,
+        ins=ins,
+        outs=outs,
+        depth=depth,
+        chunks=chunks,
+        panel_size=panel_size,
+        worker_size=worker_size,
+    )
+    return Plan(spmm_run(problem, call, worker_size), packer(slices.slots, slices.size), any_rank=True)
 
 
-def first_touches(slices: Slices, tiles: int, zero_row: int) -> list[np.ndarray]:
+def first_touches(slices: Slices, tiles: int, zero_row: int) -> dict[str, np.ndarray]:
     """What saves clearing the sums: the row that each member starts from, and each chunk's untouched rows.
 
     A row's first slice starts from a row of zeros, and later ones from its own sums.
@@ -199,45 +225,27 @@ def first_touches(slices: Slices, tiles: int, zero_row: int) -> list[np.ndarray]
     dead = np.flatnonzero(first == len(slices.targets))
     dead_lists = np.searchsorted(dead, slices.bounds)
     within = dead - np.repeat(slices.bounds[:-1], np.diff(dead_lists))
-    return [sources, dead_lists.astype(np.int32), within.astype(np.uint16)]
+    return {"sources": sources, "dead_lists": dead_lists, "dead": within}
 
 
-def arrays(slices: Slices, offsets: np.ndarray) -> list[np.ndarray]:
-    """In the order and the dtypes that kernels take them."""
-    indices = [a.astype(np.int32) for a in (slices.bounds, slices.lists, slices.starts)]
-    return [*indices, slices.targets.astype(np.uint16), offsets]
-
-
-def plan(
-    problem: Problem,
-    kernel: Any,
-    slices: Slices,
-    sizes: tuple[int, ...],
-    values: torch.dtype,
-    more: Iterable[np.ndarray] = (),
-) -> Plan:
-    """Calls a kernel on the slices, `more` and `sizes`, whose last is each worker's floats of scratch."""
-    layout = Arguments(*arrays(slices, slices.offsets.astype(np.uint16)), *more, *sizes)
-    run = spmm_run(problem, kernel, layout, sizes[-1])
-    return Plan(run, packer(slices.slots, slices.size, values), any_rank=True)
-
-
-def spmm_run(problem: Problem, kernel: Any, layout: Arguments, worker_size: int) -> Callable[..., Tensor]:
-    """`Plan.run` for an SpMM kernel whose workers each take `worker_size` floats of scratch."""
-    outs, dtype, cpu, worker_bytes = (
-        problem.mask.shape[0],
-        problem.dtype,
-        torch.device("cpu"),
-        4 * worker_size,
-    )
+def spmm_run(problem: Problem, call: Callable[..., None], worker_size: int) -> Callable[..., Tensor]:
+    """`Plan.run` for a kernel that is bound but for `CALL`, whose workers each take `worker_size` floats."""
+    outs, dtype, cpu = problem.mask.shape[0], problem.dtype, torch.device("cpu")
+    worker_bytes = 4 * worker_size
 
     def run(empty: Empty, packed: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
         *leading, _ = x.shape
-        rows, threads = math.prod(leading), torch.get_num_threads()
+        threads = torch.get_num_threads()
         y = empty((*leading, outs), dtype=dtype, device=cpu)
-        start = 0 if bias is None else bias.data_ptr()
-        memory = scratch(worker_bytes * threads)
-        kernel(x.data_ptr(), y.data_ptr(), start, memory, rows, threads, packed.data_ptr(), *layout.values)
+        call(
+            x=x.data_ptr(),
+            y=y.data_ptr(),
+            bias=0 if bias is None else bias.data_ptr(),
+            scratch=scratch(worker_bytes * threads),
+            rows=math.prod(leading),
+            threads=threads,
+            values=packed.data_ptr(),
+        )
         return y
 
     return run

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..tir.builder import (
+    Arguments,
     Array,
     Expr,
-    Function,
     T,
     block,
     broadcast,
@@ -61,13 +61,11 @@ class Weight:
     dead: Array
     unit: int
 
-    ARGUMENTS = "values bounds lists starts targets offsets sources dead_lists dead"
-
     @classmethod
-    def at(cls, addresses: list[Expr], offsets: str, unit: int) -> "Weight":
-        dtypes = ["float32", "int32", "int32", "int32", "uint16", offsets, "uint16", "int32", "uint16"]
-        arrays = zip(cls.ARGUMENTS.split(), addresses, dtypes, strict=True)
-        return cls(**{name: Function.array(address, dtype) for name, address, dtype in arrays}, unit=unit)
+    def of(cls, given: Arguments, unit: int) -> "Weight":
+        (values,) = given.arrays("values", "float32")
+        names = "bounds lists starts targets offsets sources dead_lists dead"
+        return cls(values, **dict(zip(names.split(), given.arrays(names), strict=True)), unit=unit)
 
     def each_dead_row(self, chunk: Expr, emit: Callable[[Expr], None]) -> None:
         with loop(let(self.dead_lists[chunk]), let(self.dead_lists[chunk + 1])) as i:

@@ -17,13 +17,19 @@ from sparta_tune.backends.cpu import Cpu, scratch, tir_source
 from sparta_tune.families import Config, Empty, Family, Plan
 from sparta_tune.ops import Problem
 
-from ..batched import Arguments, offsets_of, segments
+from ..batched import offsets_of, segments
+from ..signature import Signature
 from . import slices
 
 _LINE = 16
 """Floats in a cache line: the unit of the 16-bit offsets into the panel."""
 _STRIP = 16
 """Weight rows whose output gradients are transposed at once."""
+_SIGNATURE = Signature(
+    "grad x out scratch rows threads",
+    "bounds:int32 lists:int32 owners:uint8 columns:uint16 firsts:int32 counts:uint8",
+    "ins outs span chunks strips height worker_size",
+)
 
 
 def build(lanes: int, members: int, dtype: str) -> Any:
@@ -34,25 +40,16 @@ def build(lanes: int, members: int, dtype: str) -> Any:
 
     products = Products(lanes)
     with function() as f:
-        grad, x, out, memory, rows, threads = f.integers("grad x out memory rows threads")
-        bounds, lists, owners, columns, firsts, counts = f.integers(
-            "bounds lists owners columns firsts counts"
-        )
-        ins, outs, span, chunks, strips, height, worker_size = f.integers(
-            "ins outs span chunks strips height size"
-        )
+        given = f.arguments(_SIGNATURE)
+        rows, threads, ins, outs = given.rows, given.threads, given.ins, given.outs
+        span, chunks, strips, height = given.span, given.chunks, given.strips, given.height
         with workers(threads) as worker:
-            grad, x, out = (f.array(address, dtype) for address in (grad, x, out))
-            bounds, lists, firsts = (f.array(address, "int32") for address in (bounds, lists, firsts))
-            owners, counts, columns = (
-                f.array(owners, "uint8"),
-                f.array(counts, "uint8"),
-                f.array(columns, "uint16"),
-            )
-            own = let(memory + worker * worker_size * 4, "own")
-            pitch = let(
-                height + _LINE, "pitch"
-            )  # a power of two would put the same part of each column in one set
+            grad, x, out = given.arrays("grad x out", dtype)
+            bounds, lists, firsts = given.arrays("bounds lists firsts")
+            owners, counts, columns = given.arrays("owners counts columns")
+            own = let(given.scratch + worker * given.worker_size * 4, "own")
+            # A power of two would put the same part of each column in one set.
+            pitch = let(height + _LINE, "pitch")
             strip = f.array(own, "float32", "strip")
             panel = f.array(own + _STRIP * pitch * 4, "float32", "panel")
             sums = f.array(own + (_STRIP + span) * pitch * 4, "float32", "sums")
@@ -155,20 +152,33 @@ class Dots(Family[Cpu]):
         task = mask.indices[firsts] // span * chunks + chunk
         lists = offsets_of(np.bincount(task * strips + strip, minlength=-(-ins // span) * chunks * strips))
         size = slices.whole_pages((_STRIP + span) * (height + _LINE) + int(np.bincount(task).max()) * members)
-        layout = Arguments(
-            *(bounds.astype(np.int32), lists.astype(np.int32), owners.astype(np.uint8)),
-            *(
-                (columns * (height // _LINE + 1)).astype(np.uint16),
-                firsts.astype(np.int32),
-                counts.astype(np.uint8),
-            ),
-            *(ins, outs, span, chunks, strips, height, size),
+        call = _SIGNATURE.bind(
+            kernel,
+            bounds=bounds,
+            lists=lists,
+            owners=owners,
+            columns=columns * (height // _LINE + 1),
+            firsts=firsts,
+            counts=counts,
+            ins=ins,
+            outs=outs,
+            span=span,
+            chunks=chunks,
+            strips=strips,
+            height=height,
+            worker_size=size,
         )
 
         def run(empty: Empty, grad: Tensor, x: Tensor) -> Tensor:
             out, threads = empty((mask.nnz,), dtype=x.dtype, device=x.device), torch.get_num_threads()
-            memory = scratch(4 * size * threads)
-            kernel(grad.data_ptr(), x.data_ptr(), out.data_ptr(), memory, x.shape[0], threads, *layout.values)
+            call(
+                grad=grad.data_ptr(),
+                x=x.data_ptr(),
+                out=out.data_ptr(),
+                scratch=scratch(4 * size * threads),
+                rows=x.shape[0],
+                threads=threads,
+            )
             return out
 
         return Plan(run)

@@ -6,6 +6,7 @@ whatever the dtype in memory.
 """
 
 from .builder import (
+    Arguments,
     Array,
     Expr,
     T,
@@ -26,6 +27,7 @@ from .builder import (
 from .vectors import transpose
 
 __all__ = [
+    "Arguments",
     "Array",
     "Expr",
     "T",

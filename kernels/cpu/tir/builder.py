@@ -10,6 +10,8 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
+from ..signature import REAL, Signature
+
 Expr = Any
 
 _UNBOUNDED = 1 << 40
@@ -94,11 +96,33 @@ def _round_to_bfloat16(value: Expr, lanes: int) -> Expr:
     return tirx.Select(is_nan, _bits(0x7FC0, lanes), rounded).astype(vector_type("uint16", lanes))
 
 
+class Arguments:
+    """A kernel's arguments, as attributes."""
+
+    def __init__(self, signature: Signature) -> None:
+        self._kinds = signature.kinds
+        self._values = {
+            name: T.arg(name, tirx.Var(name, "float32" if kind == REAL else "int64"))
+            for name, kind in signature.kinds.items()
+        }
+
+    def __getattr__(self, name: str) -> Expr:
+        return self._values[name]
+
+    def arrays(self, names: str, dtype: str = "") -> list[Array]:
+        """The memory at these addresses, of `dtype` or else as declared. Call it inside `workers`."""
+        return [Function.array(self._values[name], dtype or self._kinds[name]) for name in names.split()]
+
+
 class Function:
     """The kernel being built. Its arguments are passed in the order in which they are declared."""
 
     def __init__(self, builder: IRBuilder) -> None:
         self._builder = builder
+
+    def arguments(self, signature: Signature) -> Arguments:
+        """Declare all the arguments. The plan calls the kernel through the same `signature`."""
+        return Arguments(signature)
 
     def integers(self, names: str) -> list[Expr]:
         """Declare int64 arguments. An address is one too: `array` makes it an `Array`."""
