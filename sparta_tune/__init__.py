@@ -4,7 +4,7 @@ import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # A wheel holds kernels/, templates/ and tuning_logs/ inside this package; a checkout holds them beside it.
 if not (Path(__file__).parent / "kernels").is_dir():

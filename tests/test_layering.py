@@ -1,6 +1,7 @@
 """Imports point down the architecture, and only the worker imports a compiler."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -33,6 +34,20 @@ def test_imports_point_down():
         if name.startswith("sparta_tune.") and name.split(".")[1] in LAYERS[: LAYERS.index(layer)]
     ]
     assert upward == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions count too."""
+    paths = {}
+    for path, _ in sources():
+        parts = path.relative_to(ROOT).with_suffix("").parts
+        name = ".".join(parts if parts[0] == "sparta_tune" else ("sparta_tune", *parts))
+        paths[name.removesuffix(".__init__")] = path
+    graph = {
+        module: {name if name in paths else name.rpartition(".")[0] for name in imports(path)} - {module}
+        for module, path in paths.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > len(paths)  # a circle raises
 
 
 def test_compilers_are_imported_by_few_modules():

@@ -87,8 +87,9 @@ def export(
         cache = Cache(cache_dir)
         winners = list(cache.winners())
     else:
+        from sparta_tune.jobs.results import Item
         from sparta_tune.jobs.spec import read_job
-        from sparta_tune.jobs.tasks import Item, items
+        from sparta_tune.jobs.tasks import items
 
         checked = read_job(job)
         cache, winners = Cache(cache_dir or checked.cache_dir), []

@@ -15,8 +15,8 @@ from sparta_tune.cli import options
 from sparta_tune.cli.options import complain, printable
 
 if TYPE_CHECKING:
+    from sparta_tune.jobs.results import Result
     from sparta_tune.jobs.spec import Job
-    from sparta_tune.jobs.tasks import Result
 
 _JSON_FORMAT = 1
 _STATUSES = ("tuned", "cached", "skipped", "left", "failed")
@@ -105,7 +105,7 @@ def _run(job: "Job", folder: Path, scheduler: str | None, as_json: bool) -> None
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-    from sparta_tune.jobs.runner import run_job
+    from sparta_tune.jobs.run import run_job
 
     results: list[Result] = []
     interrupted = False

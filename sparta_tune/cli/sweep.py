@@ -56,9 +56,10 @@ def sweep(
         raise ValueError("--dtype and --device are for a layer shape: a factory places its own model")
     model, inputs = _from_factory(target) if ":" in target else _layer(target, dtype, device)
 
-    from sparta_tune.jobs import runner, sweep
+    from sparta_tune.jobs import sweep
+    from sparta_tune.jobs.threads import use_threads
 
-    with runner.threads(threads), contextlib.redirect_stdout(sys.stderr):
+    with use_threads(threads), contextlib.redirect_stdout(sys.stderr):
         limits: dict[str, Any] = {"max_trials": max_trials, "time_budget": time_budget}
         found = sweep.sweep(model, inputs, cache_dir=cache_dir, on_point=_show, **grid, **limits)
     print(
@@ -103,8 +104,9 @@ def _layer(target: str, dtype: str | None, device: str | None) -> tuple[Any, Any
 
 
 def _from_factory(name: str) -> tuple[Any, Any]:
+    from sparta_tune.jobs.results import one_line
     from sparta_tune.jobs.spec import imported
-    from sparta_tune.jobs.tasks import model_from, one_line
+    from sparta_tune.jobs.tasks import model_from
 
     try:
         with imported(name, Path()) as factory:

@@ -1,7 +1,8 @@
 """Spreading a job's problems over a Dask cluster.
 
 A problem travels with its mask, and comes back as a winner, its binary and its trials, so no disk is shared.
-The scheduler keeps each request, and hands a lost worker's to another.
+The scheduler keeps each request, and hands a lost worker's to another. Its clock is the one that
+deadlines are read from, as the machines' own need not agree.
 """
 
 import concurrent.futures
@@ -10,6 +11,7 @@ import logging
 import math
 import os
 import pickle
+import pkgutil
 import socket
 import sys
 import tempfile
@@ -23,10 +25,11 @@ from urllib.parse import urlsplit
 
 import torch
 
+import sparta_tune
 from sparta_tune.backends import Unavailable, open_device
 from sparta_tune.families import families
-from sparta_tune.jobs.runner import result_of, threads
-from sparta_tune.jobs.tasks import Item, Result, one_line
+from sparta_tune.jobs.results import Item, Result, one_line, result_of
+from sparta_tune.jobs.threads import use_threads
 from sparta_tune.store import Cache, Winner, winner_key
 from sparta_tune.tuning import Outcome, Settings, Tuner
 from sparta_tune.tuning.tuner import OUT_OF_TIME
@@ -42,13 +45,9 @@ class _Request:
     settings: Settings
     threads: int
     deadline: float
-    """By the wall clock: a request may wait long in the queue."""
+    """By `_scheduler_time`: a request may wait long in the queue."""
     known: list[Winner]
     """The submitter's winners for this problem. Only the worker knows whether one is for its hardware."""
-
-    @property
-    def seconds_left(self) -> float:
-        return max(0.0, self.deadline - time.time())
 
 
 @dataclass(frozen=True)
@@ -78,6 +77,8 @@ def _spread(client: Any, address: str, tuner: Tuner, items: Iterable[Item | Resu
     executor = client.get_executor(pure=False)
     if not _workers(client):
         print(f"waiting for a worker to join {address}", file=sys.stderr)
+    _require_this_release(client)
+    deadline = math.inf if tuner.deadline is None else _scheduler_time(client) + tuner.seconds_left
     for item in items:
         if isinstance(item, Result):
             yield item
@@ -88,26 +89,33 @@ def _spread(client: Any, address: str, tuner: Tuner, items: Iterable[Item | Resu
         workers = _workers(client)
         slots = max(1, _devices(workers, item.device.type))
         # A short queue keeps the workers busy, and only a few masks in memory.
-        yield from _collect(tuner, flying, leave=max(_LEAST_IN_FLIGHT, 2 * len(workers)) - 1)
+        yield from _collect(client, tuner, flying, leave=max(_LEAST_IN_FLIGHT, 2 * len(workers)) - 1)
         request = _Request(
             replace(item, share=min(1.0, item.share * slots)),
             tuner.settings,
             torch.get_num_threads(),
-            time.time() + tuner.seconds_left,
+            deadline,
             _known(tuner, item),
         )
         with warnings.catch_warnings():
             # Dask suggests scattering a large mask, but scattered data is lost with its worker.
             warnings.filterwarnings("ignore", "Sending large graph")
-            flying[executor.submit(serve_request, pickle.dumps(request))] = item
-    yield from _collect(tuner, flying, leave=0)
+            flying[executor.submit(serve_request, pickle.dumps(request), sparta_tune.__version__)] = item
+    yield from _collect(client, tuner, flying, leave=0)
 
 
-def serve_request(pickled: bytes) -> _Reply:
-    """Runs on a Dask worker. Its own cache holds its binaries and the trials that it learns from."""
+def serve_request(pickled: bytes, release: str = "0.1.0") -> _Reply:
+    """Runs on a Dask worker. Its own cache holds its binaries and the trials that it learns from.
+
+    Every release keeps this signature, so that it can refuse another's request unread. 0.1.0 named none.
+    """
+    if release != sparta_tune.__version__:
+        raise ValueError(f"a worker has sparta_tune {sparta_tune.__version__}, and the job has {release}")
     request: _Request = pickle.loads(pickled)
+    seconds = math.inf if math.isinf(request.deadline) else request.deadline - _scheduler_time()
+    deadline = time.monotonic() + seconds
     item = request.item
-    with threads(request.threads):
+    with use_threads(request.threads):
         try:
             device = open_device(item.device)
             family_of = families(item.problem.op, item.device.type).get
@@ -118,20 +126,40 @@ def serve_request(pickled: bytes) -> _Reply:
                     return _Reply(Outcome(winner, cached=True))
             # A cache's own lock would not keep apart the workers of one machine that each have a cache.
             machine = Cache(Path(tempfile.gettempdir(), f"sparta_tune-{os.getuid()}"))
-            with machine.measuring(device, None if math.isinf(request.deadline) else request.seconds_left):
-                return _search(request)
+            with machine.measuring(device, None if math.isinf(seconds) else seconds):
+                return _search(request, max(0.0, deadline - time.monotonic()))
         except Unavailable as error:
             return _Reply(Outcome(reason=f"on the worker {socket.gethostname()}: {error}", unavailable=True))
         except TimeoutError:
             return _Reply(Outcome(reason=OUT_OF_TIME))
 
 
-def _search(request: _Request) -> _Reply:
+def _search(request: _Request, seconds: float) -> _Reply:
     item = request.item
-    with Tuner(Cache(), replace(request.settings, time_budget=request.seconds_left)) as tuner:
+    with Tuner(Cache(), replace(request.settings, time_budget=seconds)) as tuner:
         outcome = tuner.solve(item.problem, item.device, item.name, share=item.share)
     log = tuner.log.path.read_text("utf-8") if tuner.log.path.exists() else ""
     return _Reply(outcome, tuner.trials, log, tuple(tuner.notes))
+
+
+def _scheduler_time(client: Any = None) -> float:
+    """Seconds on the scheduler's steady clock. On a worker, `client` is not needed."""
+    import distributed
+
+    return float((client or distributed.get_client()).run_on_scheduler(time.monotonic))
+
+
+def _require_this_release(client: Any) -> None:
+    """Another release's kernels may read their arguments in another way."""
+    # A function of the standard library, since a worker may have any sparta_tune, or none.
+    answers = client.run(pkgutil.resolve_name, "sparta_tune:__version__", on_error="return")
+    for worker, answer in sorted(answers.items()):
+        if answer != sparta_tune.__version__ and not isinstance(answer, OSError):  # as from a lost worker
+            found = f"sparta_tune {answer}" if isinstance(answer, str) else f"no sparta_tune ({answer})"
+            raise ValueError(
+                f"the worker {worker} has {found}, and this machine has {sparta_tune.__version__}: "
+                "install the same release on both, restart the worker, and run the job again"
+            )
 
 
 def _devices(workers: Collection[str], kind: str) -> int:
@@ -167,7 +195,7 @@ def _known(tuner: Tuner, item: Item) -> list[Winner]:
 
 
 def _collect(
-    tuner: Tuner, flying: dict[concurrent.futures.Future[_Reply], Item], leave: int
+    client: Any, tuner: Tuner, flying: dict[concurrent.futures.Future[_Reply], Item], leave: int
 ) -> Iterator[Result]:
     """Stores every reply that has come, and waits until at most `leave` requests are out."""
     while True:
@@ -177,12 +205,13 @@ def _collect(
         if not done and len(flying) > leave:  # out of time, as when no worker ever joined
             yield from (result_of(item, Outcome(reason=OUT_OF_TIME), 0) for item in flying.values())
             flying.clear()
-        for future in sorted(done, key=lambda future: future.cancelled()):  # answers are stored first
+        for future in sorted(done, key=lambda f: f.cancelled() or bool(f.exception())):  # answers go first
             try:
                 reply = future.result()
             except concurrent.futures.CancelledError:
                 raise
             except Exception as error:
+                _require_this_release(client)  # the worker may have joined since the job began
                 reply = _Reply(Outcome(reason=f"the cluster gave no answer: {one_line(error)}"))
             _store(tuner, reply)
             yield result_of(flying.pop(future), reply.outcome, reply.trials)

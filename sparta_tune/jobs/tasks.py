@@ -3,7 +3,7 @@
 import fnmatch
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import nn
 import sparta_tune.nn
 from sparta_tune.functional.weights import nonzeros
 from sparta_tune.jobs import checkpoints
+from sparta_tune.jobs.results import Item, Result, one_line
 from sparta_tune.jobs.spec import FactoryTask, FilesTask, Job, OperatorTask, Task, imported
 from sparta_tune.masks import Mask
 from sparta_tune.masks.files import SUFFIXES
@@ -28,37 +29,6 @@ _Part = tuple[str, Mask, torch.dtype]
 
 class _NeedsModel(ValueError):
     """The weight alone does not say which problem it poses."""
-
-
-@dataclass(frozen=True)
-class Item:
-    """A problem to tune."""
-
-    task: str
-    name: str
-    problem: Problem
-    device: torch.device
-    share: float = 1.0
-    """Its part of the time that is left."""
-
-
-@dataclass(frozen=True)
-class Result:
-    task: str
-    name: str
-    status: str
-    """"tuned", "cached", "skipped" (nothing to do), "left" (out of time) or "failed"."""
-    reason: str = ""
-    op: str | None = None
-    rows: int | None = None
-    sparsity: float | None = None
-    kernel: str | None = None
-    config: dict[str, Any] = field(default_factory=dict)
-    dense_ms: float | None = None
-    tuned_ms: float | None = None
-    trials: int = 0
-    winner: str | None = None
-    """Its id in the cache."""
 
 
 def items(job: Job, folder: Path) -> Iterator[Item | Result]:
@@ -78,11 +48,6 @@ def items(job: Job, folder: Path) -> Iterator[Item | Result]:
                     yield replace(found, share=found.share / (len(job.task) - index))
         except (Exception, SystemExit) as error:  # a factory may raise anything
             yield Result(label, "", "failed", one_line(error))
-
-
-def one_line(error: BaseException) -> str:
-    text = " ".join(str(error).split())
-    return text if text and isinstance(error, ValueError | OSError) else f"{type(error).__name__}: {text}"
 
 
 def _of_task(task: Task, label: str, folder: Path) -> Iterator[Item | Result]:

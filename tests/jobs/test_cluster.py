@@ -11,16 +11,15 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
 import torch
 
-from sparta_tune import Mask, load
+from sparta_tune import Mask, __version__, load
 from sparta_tune.backends import cpu, open_device
 from sparta_tune.jobs import cluster
-from sparta_tune.jobs.tasks import Item
+from sparta_tune.jobs.results import Item
 from sparta_tune.ops import Problem
 from sparta_tune.store import Cache, read_lines
 from sparta_tune.tuning import Settings, Tuner
@@ -89,6 +88,57 @@ def test_two_workers_with_no_shared_cache_lose_nothing_when_one_is_killed(cli, s
     assert_right(model)
 
 
+def folder_with(files):
+    for name, text in files.items():
+        Path("site", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("site", name).write_text(text)
+    return os.pathsep.join([os.path.abspath("site"), *sys.path])
+
+
+OTHER_RELEASE = {
+    "sparta_tune/__init__.py": "__version__ = '0.1.0'",
+    "sparta_tune/jobs/__init__.py": "",
+    "sparta_tune/jobs/cluster.py": "def serve_request(pickled): open('served', 'w')",
+}
+
+
+def test_a_worker_of_another_release_is_refused_whenever_it_joins(cli, scheduler):
+    address = scheduler.scheduler_address
+    command = "tune", mask_file(), "--rows", 8, "--scheduler", address
+    with contextlib.ExitStack() as stack, concurrent.futures.ThreadPoolExecutor() as pool:
+        late = worker(address, "cache", PYTHONPATH=folder_with(OTHER_RELEASE))
+        pool.submit(lambda: (wait_for(lambda: scheduler.scheduler.tasks), stack.enter_context(late)))
+        lines = [cli(*command, status=2).err.splitlines()[-1], cli.refuses(*command)]
+    assert all(f"has sparta_tune 0.1.0, and this machine has {__version__}" in line for line in lines)
+    assert not Path("served").exists() and not list(Cache().winners())
+
+
+def test_a_worker_does_not_read_the_request_of_another_release():
+    with pytest.raises(ValueError, match=f"has sparta_tune {__version__}, and the job has 0.1.0"):
+        cluster.serve_request(b"not a pickle")
+
+
+CLOCKS_A_DAY_AHEAD = """
+import time
+wall, steady = time.time, time.monotonic
+time.time = lambda: wall() + 86400
+def monotonic(): return steady() + 86400
+monotonic.__module__ = "time"
+time.monotonic = monotonic
+"""
+
+
+def test_a_budget_holds_on_a_worker_whose_clocks_differ(cli, scheduler):
+    address = scheduler.scheduler_address
+    with worker(address, "cache", PYTHONPATH=folder_with({"sitecustomize.py": CLOCKS_A_DAY_AHEAD})):
+        ran = cli("tune", mask_file(), "--rows", 8, "--scheduler", address, "--time-budget", 600, "--json")
+    assert ran.statuses == [("mask0.npz", "tuned")]
+
+
+def test_time_in_the_queue_counts_against_the_budget(serve):
+    assert serve(seconds=-1).outcome.reason == OUT_OF_TIME
+
+
 def test_with_no_worker_the_job_says_so_and_ends_with_its_budget(cli, scheduler, monkeypatch):
     monkeypatch.setattr(cluster, "_GRACE_SECONDS", 0)
     options = "--scheduler", scheduler.scheduler_address, "--time-budget", 0.5, "--json"
@@ -121,15 +171,14 @@ def test_without_dask_the_extra_is_named(cli, monkeypatch):
 def serve(tmp_path, monkeypatch):
     """What a worker answers, in this process."""
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(cluster, "_scheduler_time", lambda: 1000.0)
     item = Item(
         "task", "layer", Problem("spmm", Mask.sliding_window(24, 2), torch.float32, 8), torch.device("cpu")
     )
 
     def serve(known=(), seconds=math.inf):
-        request = cluster._Request(
-            item, Settings(), torch.get_num_threads(), time.time() + seconds, list(known)
-        )
-        return cluster.serve_request(pickle.dumps(request))
+        request = cluster._Request(item, Settings(), torch.get_num_threads(), 1000 + seconds, list(known))
+        return cluster.serve_request(pickle.dumps(request), __version__)
 
     return serve
 
@@ -148,12 +197,12 @@ def test_a_winner_is_keyed_by_the_hardware_that_measured_it(serve, monkeypatch, 
 def test_workers_of_one_machine_measure_in_turn_whatever_their_caches(serve, monkeypatch, tmp_path):
     search, meanwhile = cluster._search, []
 
-    def while_another_asks(request):
+    def while_another_asks(*arguments):
         assert not meanwhile, "the second worker did not wait"
         meanwhile.append(None)
         monkeypatch.setenv("SPARTA_TUNE_CACHE", str(tmp_path / "another"))
         meanwhile.append(serve(seconds=0.1))
-        return search(request)
+        return search(*arguments)
 
     monkeypatch.setattr(cluster, "_search", while_another_asks)
     assert serve().outcome.winner and meanwhile[1].outcome.reason == OUT_OF_TIME

@@ -1,0 +1,76 @@
+"""A job's problems, and what it has to say about each."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from sparta_tune.ops import Problem
+from sparta_tune.store import digest
+from sparta_tune.tuning import Outcome
+from sparta_tune.tuning.tuner import OUT_OF_TIME
+
+
+@dataclass(frozen=True)
+class Item:
+    """A problem to tune."""
+
+    task: str
+    name: str
+    problem: Problem
+    device: torch.device
+    share: float = 1.0
+    """Its part of the time that is left."""
+
+
+@dataclass(frozen=True)
+class Result:
+    task: str
+    name: str
+    status: str
+    """"tuned", "cached", "skipped" (nothing to do), "left" (out of time) or "failed"."""
+    reason: str = ""
+    op: str | None = None
+    rows: int | None = None
+    sparsity: float | None = None
+    kernel: str | None = None
+    config: dict[str, Any] = field(default_factory=dict)
+    dense_ms: float | None = None
+    tuned_ms: float | None = None
+    trials: int = 0
+    winner: str | None = None
+    """Its id in the cache."""
+
+
+def result_of(item: Item, outcome: Outcome, trials: int) -> Result:
+    problem, winner = item.problem, outcome.winner
+    status = "left" if outcome.reason == OUT_OF_TIME else "failed"
+    result = Result(
+        item.task,
+        item.name,
+        status,
+        outcome.reason,
+        problem.op,
+        problem.rows,
+        problem.mask.sparsity,
+        trials=trials,
+    )
+    if winner is None:
+        return result
+    if not outcome.kept:
+        return replace(result, reason=winner.reason)
+    return replace(
+        result,
+        status="cached" if outcome.cached else "tuned",
+        reason=winner.reason,
+        kernel=winner.family,
+        config=winner.config,
+        dense_ms=winner.dense_ms,
+        tuned_ms=winner.tuned_ms,
+        winner=digest(winner.key),
+    )
+
+
+def one_line(error: BaseException) -> str:
+    text = " ".join(str(error).split())
+    return text if text and isinstance(error, ValueError | OSError) else f"{type(error).__name__}: {text}"
