@@ -147,7 +147,8 @@ def test_torch_func_runs_through_plain_torch():
 
 
 RANK = """
-import copy, sys, torch, sparta_tune
+import gc, pathlib, sys, torch, sparta_tune
+import torch.distributed.nn  # imported any later, its default arguments would hold the group for good
 from torch import distributed
 from tests.model.winners import close, pruned, run_sparse
 
@@ -172,7 +173,13 @@ try:
 except RuntimeError as error:
     print(error)
 print("compilers:", sorted({"tvm", "xgboost"} & set(sys.modules)))
+
+# A gloo thread takes the GIL to free the tensors of its last broadcast. If Python is shutting down by then,
+# it ends the thread inside a C++ destructor, which aborts. Only freeing the group joins those threads.
+del parallel
+gc.collect()
 distributed.destroy_process_group()
+assert not any("gloo_runloop" in name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm"))
 """
 
 
