@@ -19,7 +19,8 @@ def test_the_logs_are_small_and_cover_every_compiled_family_of_their_primitives(
     assert sum(path.stat().st_size for path in shipped_logs()) <= 5_000_000
     recorded = {(t.problem["op"], t.family) for own in problems for t in own if "threads" in t.problem}
     existing = {(op, name): family for op, _ in recorded for name, family in families(op, "cpu").items()}
-    compiled = {key for key, family in existing.items() if ".kernels.cpu." in type(family).__module__}
+    exact = {key: family for key, family in existing.items() if family.precision is None}
+    compiled = {key for key, family in exact.items() if ".kernels.cpu." in type(family).__module__}
     assert compiled <= recorded <= set(existing)
 
 

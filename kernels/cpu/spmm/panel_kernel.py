@@ -36,7 +36,7 @@ def build(tile: Tile, dtype: str, multiply: Multiply) -> Any:
         scratch, rows, threads, worker_size = given.scratch, given.rows, given.threads, given.worker_size
         ins, outs, depth, chunks = given.ins, given.outs, given.depth, given.chunks
         queues = Queues(scratch + (worker_size - Queues.FLOATS) * 4, worker_size * 4, threads)
-        queues.fill(lambda worker: _first_task(tile, rows, chunks, worker, threads))
+        queues.fill(lambda worker: first_task(tile, rows, chunks, worker, threads))
         with workers(threads, llvm=STEALING_IR + ROLLED_IR) as worker:
             has_bias = given.bias != 0
             x, y, bias = given.arrays("x y bias", dtype)
@@ -77,7 +77,7 @@ def build(tile: Tile, dtype: str, multiply: Multiply) -> Any:
     return schedule
 
 
-def _first_task(tile: Tile, rows: Expr, chunks: Expr, worker: Expr, threads: Expr) -> Expr:
+def first_task(tile: Tile, rows: Expr, chunks: Expr, worker: Expr, threads: Expr) -> Expr:
     """Where a worker's run of tasks starts. A short last panel counts for less than a full one."""
     panels = let(ceildiv(rows, tile.height), "panels")
     full = let((panels - 1) * chunks, "full")

@@ -7,6 +7,7 @@ from ..tir.builder import (
     Arguments,
     Array,
     Expr,
+    Function,
     T,
     block,
     broadcast,
@@ -62,8 +63,8 @@ class Weight:
     unit: int
 
     @classmethod
-    def of(cls, given: Arguments, unit: int) -> "Weight":
-        (values,) = given.arrays("values", "float32")
+    def of(cls, given: Arguments, unit: int, values: Array | None = None) -> "Weight":
+        values = values or Function.array(given.values, "float32")
         names = "bounds lists starts targets offsets sources dead_lists dead"
         return cls(values, **dict(zip(names.split(), given.arrays(names), strict=True)), unit=unit)
 
@@ -165,7 +166,7 @@ def accumulate(
         width = vectors * tile.lanes
         fits = T.And(height > fewer * tile.lanes, height <= width)
         with when(fits), loop(begin, end, "slice") as s, block(f"slice_{width}"):
-            acc = registers(tile.members * width)
+            acc = registers(tile.members * width, dtype=sums.dtype)
             for here, there in places(width, weight.sources, s):
                 acc.store(here, sums.load(there, tile.lanes))
             blocks += multiply(Slice(tile, width, s, weight, panel, acc))

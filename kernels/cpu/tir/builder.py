@@ -195,6 +195,19 @@ def rolled() -> Iterator[None]:
     yield
 
 
+_X86_VECTORS = ",".join(f"~{{xmm{number}}}" for number in range(32))
+FREE_REGISTERS_IR = f"""
+define void @sparta_free_registers() alwaysinline {{
+  call void asm sideeffect "", "{_X86_VECTORS}"() memory(inaccessiblemem: readwrite) nounwind willreturn
+  ret void
+}}"""
+
+
+def free_registers() -> None:
+    """Before a loop that needs all x86's vector registers, where LLVM would keep outer loops' constants."""
+    T.evaluate(T.call_extern("void", "sparta_free_registers"))
+
+
 def sweep(count: Expr, lanes: int, body: Callable[[Expr, int], None]) -> None:
     """Emit `body(index, lanes)` over `count` elements: by whole vectors, and then one at a time."""
     whole = let(T.truncdiv(count, lanes), "whole")

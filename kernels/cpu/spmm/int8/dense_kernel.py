@@ -1,0 +1,113 @@
+"""The dense int8 kernel. `dense.py` describes its layout."""
+
+from typing import Any
+
+from ...tir.builder import (
+    FREE_REGISTERS_IR,
+    ROLLED_IR,
+    Array,
+    Expr,
+    T,
+    broadcast,
+    ceildiv,
+    free_registers,
+    function,
+    integer,
+    let,
+    loop,
+    registers,
+    rolled,
+    sweep,
+    when,
+    workers,
+)
+from ...tir.stealing import STEALING_IR, Queues
+from .dense import SIGNATURE, Tile
+from .dot_kernel import dot, dot_ir, spread
+from .quantisation import LINE
+from .quantisation_kernel import Scales, packed_weight, round_row, to_floats
+
+_AHEAD = 512
+"""How many lanes ahead the weight is prefetched."""
+
+
+def build(tile: Tile, form: str, dtype: str) -> Any:
+    with function() as f:
+        given = f.arguments(SIGNATURE)
+        rows, threads, ins, outs, pitch = given.rows, given.threads, given.ins, given.outs, given.pitch
+        strips, quads = let(ceildiv(outs, tile.width), "strips"), let(ceildiv(ins, 4), "quads")
+        groups = let(ceildiv(rows, tile.height), "groups")
+        panels = let(ceildiv(groups, T.truncdiv(given.height, tile.height)), "panels")
+        queues = Queues(
+            given.scratch + (given.worker_size - Queues.FLOATS) * 4, given.worker_size * 4, threads
+        )
+        queues.fill(lambda worker: T.truncdiv(panels * strips * worker, threads))
+        with workers(
+            threads, llvm=STEALING_IR + ROLLED_IR + FREE_REGISTERS_IR + dot_ir(form, tile.lanes)
+        ) as worker:
+            x, y, bias = given.arrays("x y bias", dtype)
+            outputs, levels = packed_weight(given.values, outs)
+            own = let(given.scratch + worker * given.worker_size * 4, "own")
+            staged, scales = (
+                f.array(own, "uint8", "staged"),
+                Scales.at(own + given.height * pitch, given.height),
+            )
+            sums = f.array(own + given.height * (pitch + 8), "int32", "sums")
+            held = registers(1, "held", "int64")
+            held[0] = integer(-1)
+            with queues.tasks(worker) as task:
+                panel, strip = let(T.truncdiv(task, strips), "panel"), let(T.truncmod(task, strips), "strip")
+                top, bottom = (let(T.truncdiv(groups * p, panels) * tile.height) for p in (panel, panel + 1))
+                height = let(T.min(bottom, rows) - top, "height")
+                with when(held[0] != panel), loop(height, name="row") as r:
+                    round_row(
+                        form, tile.lanes, x, let((top + r) * ins), ins, staged, let(r * pitch), scales, r
+                    )
+                held[0] = panel
+
+                left = let(strip * tile.width, "left")
+                filled = let(T.min(outs - left, tile.width), "filled")
+                weights = f.array(levels + left * quads * 4, "int32", "weights")
+                with loop(ceildiv(height, tile.height), name="group") as group:
+                    first = let(group * tile.height, "first")
+                    count = let(T.min(height - first, tile.height), "count")
+                    corner = let((top + first) * outs + left, "corner")
+                    with loop(count, name="row") as r:
+                        for line in range(0, tile.width, LINE // 4):
+                            y.prefetch(corner + r * outs + line)
+                    activations = f.array(own + first * pitch, "int32", "activations")
+                    for fewer, most in zip([0, *tile.heights], tile.heights, strict=False):
+                        with when(T.And(count > fewer, count <= most)):
+                            multiply(tile, most, activations, let(T.truncdiv(pitch, 4)), weights, quads, sums)
+                    with loop(count, name="row") as r:
+
+                        def write(i: Expr, n: int) -> None:
+                            total = sums.load(r * tile.width + i, n)
+                            value = to_floats(total, scales.spread(first + r, n), outputs.load(left + i, n))
+                            added = T.if_then_else(given.bias != 0, bias.load(left + i, n), broadcast(0, n))
+                            y.store(corner + r * outs + i, value + added)
+
+                        sweep(filled, tile.lanes, write)
+    return f.schedule()
+
+
+def multiply(
+    tile: Tile, rows: int, activations: Array, pitch: Expr, weights: Array, quads: Expr, sums: Array
+) -> None:
+    """`rows` rows of bytes by one strip of the weight, into rows of `sums`."""
+    lanes, places = tile.lanes, range(0, rows * tile.width, tile.lanes)
+    free_registers()
+    acc = registers(rows * tile.width, "acc", "int32")
+    for at in places:
+        acc.store(at, broadcast(T.int32(0), lanes))
+    with loop(T.max(quads, 1), name="quad") as q, rolled():
+        for line in range(0, tile.width, LINE // 4):
+            weights.prefetch(q * tile.width + line + _AHEAD, level=1)
+        vectors = [let(weights.load(q * tile.width + v, lanes)) for v in range(0, tile.width, lanes)]
+        for r in range(rows):
+            quad = spread(activations[r * pitch + q], lanes)
+            for v, vector in enumerate(vectors):
+                at = r * tile.width + v * lanes
+                acc.store(at, dot(acc.load(at, lanes), quad, vector))
+    for at in places:
+        sums.store(at, acc.load(at, lanes))
