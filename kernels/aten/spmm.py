@@ -20,10 +20,10 @@ from sparta_tune.ops.spmm import sampled_product, weight_strip
 
 from .base import GEMM_EFFICIENCY, DenseFamily
 
-_LARGEST_WEIGHT = 32 * STRIP_ELEMENTS
+LARGEST_WEIGHT = 32 * STRIP_ELEMENTS
 
 
-def _gemm_work(problem: Problem, outs: int, ins: int) -> Work:
+def gemm_work(problem: Problem, outs: int, ins: int) -> Work:
     elements = outs * ins + problem.rows * sum(problem.mask.shape)
     return Work(
         flops=2 * problem.rows * outs * ins,
@@ -33,19 +33,26 @@ def _gemm_work(problem: Problem, outs: int, ins: int) -> Work:
     )
 
 
+def dense_weight(mask: Mask, values: Tensor) -> Tensor:
+    outs, ins = mask.shape
+    return (
+        values.reshape(outs, ins).clone() if mask.nnz == outs * ins else weight_strip(mask, values, 0, outs)
+    )
+
+
 class DenseSpmm(DenseFamily):
     op = "spmm"
 
     def work(self, problem: Problem, config: Config, device: Device) -> Work:
-        return _gemm_work(problem, *problem.mask.matrix_shape)
+        return gemm_work(problem, *problem.mask.matrix_shape)
 
     def plan(self, problem: Problem, config: Config, device: Device, kernel: Any) -> Plan:
         mask = problem.mask
         outs, ins = mask.shape
-        if outs * ins <= _LARGEST_WEIGHT:
+        if outs * ins <= LARGEST_WEIGHT:
             return Plan(
                 run=lambda empty, weight, x, bias: linear(x, weight, bias),
-                pack=lambda values: weight_strip(mask, values, 0, outs),
+                pack=lambda values: dense_weight(mask, values),
             )
 
         def run(empty: Empty, values: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -65,11 +72,11 @@ class CompactSpmm(Family[Device]):
     def configs(self, problem: Problem, device: Device) -> Iterable[Config]:
         outs, ins = problem.mask.shape
         rows, columns = _live(problem.mask)
-        return [{}] if len(rows) * len(columns) <= min(0.9 * outs * ins, _LARGEST_WEIGHT) else []
+        return [{}] if len(rows) * len(columns) <= min(0.9 * outs * ins, LARGEST_WEIGHT) else []
 
     def work(self, problem: Problem, config: Config, device: Device) -> Work:
         rows, columns = _live(problem.mask)
-        return _gemm_work(problem, len(rows), len(columns))
+        return gemm_work(problem, len(rows), len(columns))
 
     def plan(self, problem: Problem, config: Config, device: Device, kernel: Any) -> Plan:
         mask = problem.mask
@@ -105,7 +112,7 @@ class DenseWeightGrad(DenseFamily):
     op = "weight_grad"
 
     def work(self, problem: Problem, config: Config, device: Device) -> Work:
-        return _gemm_work(problem, *problem.mask.matrix_shape)
+        return gemm_work(problem, *problem.mask.matrix_shape)
 
     def plan(self, problem: Problem, config: Config, device: Device, kernel: Any) -> Plan:
         return Plan(lambda empty, grad, x: sampled_product(problem.mask, grad, x))

@@ -30,4 +30,5 @@ def test_family_matches_float64(op, name, dtype):
         for config in usable[:8]:
             check(family, problem, config, device, rows=(1, 70) if all_ops()[op].probe_rows else (1,))
             checked += 1
-    assert checked or name == "semi_structured"
+    lacking = family.precision == "bfloat16" and "avx512_bf16" not in device.features
+    assert checked or lacking or name == "semi_structured"

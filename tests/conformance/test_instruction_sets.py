@@ -18,7 +18,7 @@ COMPILED = [
     (op, name)
     for op in all_ops()
     for name, family in families(op, "cpu").items()
-    if ".kernels.cpu." in type(family).__module__
+    if ".kernels.cpu." in type(family).__module__ and family.precision != "bfloat16"  # see test_bfloat16.py
 ]
 FULL_WIDTH_FMA = {AVX512: r"vfmadd\w+ps\s.*%zmm", NEON: r"fmla\s+v\d+\.4s"}
 FULL_WIDTH_PRODUCT = {AVX512: r"vmulps\s.*%zmm", NEON: r"fmul\s+v\d+\.4s"}

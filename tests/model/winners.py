@@ -24,6 +24,7 @@ def seed(model, inputs, *, family=None, masks=None, rows=(), backward=False, cac
         known = families(problem.op, "cpu")
         order = [known[name] for name in (family, "unstructured") if name in known]
         order += [other for other in known.values() if "cpu" in type(other).__module__] + [known["dense"]]
+        order = [other for other in order if problem.allows(other.precision_for(problem))]
         chosen, config = next((f, c) for f in order for c in f.configs(problem, device))
         source = chosen.source(problem, config, device)
         name = source and binary_name(source, device)

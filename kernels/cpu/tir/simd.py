@@ -33,16 +33,19 @@ def larger(bound: Expr, value: Expr) -> Expr:
     return hold(tirx.Select(bound > value, bound, value))
 
 
-def exp2(x: Expr) -> Expr:
-    """`2 ** x` to about an ulp, for `x` below 128. It is exactly 1 at 0, and exactly 0 from -127 down."""
+def exp2(x: Expr, degree: int = 6) -> Expr:
+    """`2 ** x` to about an ulp, for `x` below 128. It is exactly 1 at 0, and exactly 0 from -127 down.
+
+    A series of `degree` 4 is within 6e-5, which is enough for a result that is rounded to bfloat16.
+    """
     lanes = lanes_of(x)
     x = larger(broadcast(-127.0, lanes), x)
     # Adding 1.5 * 2**23 rounds to an integer and leaves it in the low bits, here with the exponent's bias.
     magic = broadcast(1.5 * 2**23 + 127, lanes)
     shifted = hold(x + magic)
     fraction = hold(x - (shifted - magic))
-    series = broadcast(math.log(2) ** 6 / 720, lanes)
-    for power in reversed(range(6)):
+    series = broadcast(math.log(2) ** degree / math.factorial(degree), lanes)
+    for power in reversed(range(degree)):
         series = hold(series * fraction + broadcast(math.log(2) ** power / math.factorial(power), lanes))
     exponent = T.reinterpret(vector_type("uint32", lanes), shifted) << broadcast(T.uint32(23), lanes)
     return hold(series * T.reinterpret(vector_type("float32", lanes), exponent))
