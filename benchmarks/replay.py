@@ -1,7 +1,7 @@
 """Compare search strategies on exhaustive logs, with no measuring: `python -m benchmarks.replay [LOG...]`.
 
-The problems are dealt into folds. Each is searched with a cost model fitted to the other folds alone, and
-with no earlier trials to learn from. A search succeeds once it has tried a candidate within 5% of the best.
+The problems are dealt into folds. Each is searched with a cost model fitted to the other folds alone.
+A search succeeds once it has tried a candidate within 5% of the best.
 """
 
 import argparse
@@ -39,7 +39,7 @@ def _guided(model: CostModel, trials: Sequence[Trial]) -> Iterator[Trial]:
     """The strategy sees a time only after it has asked for that trial."""
     results = {trial.identity: trial for trial in trials}
     blind, done = [replace(trial, ms=None) for trial in trials], list[Trial]()
-    for candidate in strategies.guided(blind, model.predict([], blind), done):
+    for candidate in strategies.guided(blind, model.predict(blind), done, model.unknown(blind)):
         done.append(results[candidate.identity])
         yield done[-1]
 

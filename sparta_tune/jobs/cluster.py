@@ -32,7 +32,7 @@ from sparta_tune.jobs.results import Item, Result, one_line, result_of
 from sparta_tune.jobs.threads import use_threads
 from sparta_tune.store import Cache, Winner, winner_key
 from sparta_tune.tuning import Outcome, Settings, Tuner
-from sparta_tune.tuning.tuner import OUT_OF_TIME
+from sparta_tune.tuning.tuner import OUT_OF_TIME, is_final
 
 _CONNECT_SECONDS = 5
 _LEAST_IN_FLIGHT = 8
@@ -105,7 +105,7 @@ def _spread(client: Any, address: str, tuner: Tuner, items: Iterable[Item | Resu
 
 
 def serve_request(pickled: bytes, release: str = "0.1.0") -> _Reply:
-    """Runs on a Dask worker. Its own cache holds its binaries and the trials that it learns from.
+    """Runs on a Dask worker. Its own cache holds its binaries and the searches that it reuses.
 
     Every release keeps this signature, so that it can refuse another's request unread. 0.1.0 named none.
     """
@@ -122,7 +122,8 @@ def serve_request(pickled: bytes, release: str = "0.1.0") -> _Reply:
             for winner in request.known:
                 family = family_of(winner.family)
                 same = winner.key == winner_key(item.problem, device) and not winner.obstacle(device)
-                if same and family and winner.is_current(family, item.problem, device):
+                usable = same and family and winner.is_current(family, item.problem, device)
+                if usable and (seconds <= 0 or is_final(winner, item.problem, device, item.cold)):
                     return _Reply(Outcome(winner, cached=True))
             # A cache's own lock would not keep apart the workers of one machine that each have a cache.
             machine = Cache(Path(tempfile.gettempdir(), f"sparta_tune-{os.getuid()}"))
@@ -137,7 +138,7 @@ def serve_request(pickled: bytes, release: str = "0.1.0") -> _Reply:
 def _search(request: _Request, seconds: float) -> _Reply:
     item = request.item
     with Tuner(Cache(), replace(request.settings, time_budget=seconds)) as tuner:
-        outcome = tuner.solve(item.problem, item.device, item.name, share=item.share)
+        outcome = tuner.solve(item.problem, item.device, item.name, share=item.share, cold=item.cold)
     log = tuner.log.path.read_text("utf-8") if tuner.log.path.exists() else ""
     return _Reply(outcome, tuner.trials, log, tuple(tuner.notes))
 
@@ -221,7 +222,9 @@ def _collect(
 
 def _store(tuner: Tuner, reply: _Reply) -> None:
     winner, binary = reply.outcome.winner, reply.outcome.binary
-    if winner and reply.outcome.kept:
+    earlier = winner and tuner.cache.winner(winner.key)
+    worse = winner and earlier and earlier.is_sound and winner.disturbed and not tuner.settings.force
+    if winner and reply.outcome.kept and not worse:
         if winner.binary and binary:
             tuner.cache.put_binary(winner.binary, binary)
         tuner.cache.put_winner(winner)

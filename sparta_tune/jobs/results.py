@@ -7,7 +7,7 @@ import torch
 
 from sparta_tune.ops import Problem
 from sparta_tune.store import digest
-from sparta_tune.tuning import Outcome
+from sparta_tune.tuning import Outcome, outgrows_cache
 from sparta_tune.tuning.tuner import OUT_OF_TIME
 
 
@@ -21,6 +21,12 @@ class Item:
     device: torch.device
     share: float = 1.0
     """Its part of the time that is left."""
+    model_bytes: int = 0
+    """The size of all the weights that share the processor's cache with this one."""
+
+    @property
+    def cold(self) -> bool:
+        return outgrows_cache(self.model_bytes, self.device)
 
 
 @dataclass(frozen=True)

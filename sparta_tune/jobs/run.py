@@ -34,7 +34,7 @@ def run_job(job: Job, folder: Path, scheduler: str | None = None) -> Iterator[Re
 def _solve(tuner: Tuner, item: Item) -> Result:
     before = tuner.trials
     try:
-        outcome = tuner.solve(item.problem, item.device, item.name, share=item.share)
+        outcome = tuner.solve(item.problem, item.device, item.name, share=item.share, cold=item.cold)
     except Exception as error:  # one problem, such as one too large for memory, must not end the night's work
         outcome = Outcome(reason=one_line(error))
     return result_of(item, outcome, tuner.trials - before)

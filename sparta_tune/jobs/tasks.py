@@ -61,6 +61,7 @@ def _of_files(task: FilesTask, label: str) -> Iterator[Item | Result]:
     for index, path in enumerate(task.files):
         try:
             layers = _layers(path, task)
+            size = sum(file.stat().st_size for file in checkpoints.checkpoint_files(path))
         except (ValueError, OSError) as error:
             yield Result(label, str(path), "failed", one_line(error))
             continue
@@ -81,7 +82,7 @@ def _of_files(task: FilesTask, label: str) -> Iterator[Item | Result]:
                 continue
             for done, (part, problem) in enumerate(posed):
                 mentioned = True
-                yield Item(label, part, problem, device, 1 / (layers_left * len(posed) - done))
+                yield Item(label, part, problem, device, 1 / (layers_left * len(posed) - done), size)
         if not mentioned:
             why = f"none of its {len(layers)} chosen weights is pruned by {LEAST_SPARSITY:.0%} or more"
             yield Result(label, str(path), "skipped", why)
@@ -205,8 +206,9 @@ def _of_model(
 ) -> Iterator[Item | Result]:
     survey = Survey(model, inputs, None, rows, backward)
     survey.undo()
+    size = sum(weight.numel() * weight.element_size() for weight in model.parameters())
     for index, task in enumerate(sorted(survey.tasks, key=lambda task: -task.importance)):
-        yield Item(label, task.name, task.problem, task.device, 1 / (len(survey.tasks) - index))
+        yield Item(label, task.name, task.problem, task.device, 1 / (len(survey.tasks) - index), size)
     yield from (Result(label, layer.name, "skipped", layer.reason) for layer in survey.idle)
     if not survey.tasks and not survey.idle:
         yield Result(label, "", "skipped", "the model has no pruned layer and no sparse module")

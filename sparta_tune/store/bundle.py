@@ -20,7 +20,8 @@ from sparta_tune.store.cache import (
 )
 from sparta_tune.store.winner import Winner, digest
 
-FORMAT = 1
+FORMAT = 2
+"""It differs from 1 only in the format of the winners inside."""
 LARGEST_BUNDLE = 1 << 30
 """Bytes, once unpacked, as is `LARGEST_MEMBER`."""
 LARGEST_MEMBER = 1 << 25
@@ -82,8 +83,8 @@ def _manifest(archive: zipfile.ZipFile) -> tuple[str, dict[str, str]]:
         raise ValueError("it is compressed by another method than deflate")
     try:
         manifest = json.loads(_read(archive, _MANIFEST))
-        if manifest["format"] != FORMAT:
-            raise ValueError(f"its format is {manifest['format']!r}, and this release reads {FORMAT}")
+        if manifest["format"] not in (1, FORMAT):
+            raise ValueError(f"its format is {manifest['format']!r}, and this release reads up to {FORMAT}")
         return str(manifest["release"]), dict(manifest["sha256"])
     except (KeyError, TypeError):
         raise ValueError(f"it has no sound {_MANIFEST}") from None

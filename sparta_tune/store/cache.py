@@ -22,7 +22,8 @@ from sparta_tune.backends import Device, Source
 from sparta_tune.ops import Problem
 from sparta_tune.store.winner import Key, Winner, digest, is_key, problem_key
 
-FORMAT = 1
+FORMAT = 2
+"""Of winners. Format 1 lacks some fields, which `Winner`'s defaults stand for."""
 _BINARY_HEADER = b"sparta_tune kernel 1\n"
 
 
@@ -70,6 +71,19 @@ class Cache:
         folder = self.winner_path(like).parent if like else self.folder / "winners"
         found = (decode_winner(self._read(path)) for path in sorted(folder.rglob("*.json")))
         return (winner for winner in found if winner)
+
+    def fault(self, path: Path) -> str:
+        """What is wrong with a winner's file, as the end of a sentence, or "" if it is sound or absent."""
+        try:
+            content = path.read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            return ""
+        except OSError as error:
+            return f"cannot be read ({error.strerror}): {path}"
+        if later := later_format(content):
+            return f"is in format {later}, from a later release, and this one reads up to {FORMAT}: {path}"
+        winner = decode_winner(content)
+        return "" if winner and self.winner_path(winner.key) == path else f"is damaged: {path}"
 
     def winners_of(self, problem: Problem) -> list[Winner]:
         """The problem's winners, on whatever hardware."""
@@ -151,9 +165,18 @@ def encode_winner(winner: Winner) -> bytes:
 def decode_winner(content: bytes) -> Winner | None:
     try:
         entry = json.loads(content)
-        sound = entry["format"] == FORMAT and entry["digest"] == digest(entry["winner"])
+        sound = entry["format"] in (1, FORMAT) and entry["digest"] == digest(entry["winner"])
         return Winner(**entry["winner"]) if sound and is_key(entry["winner"]["key"]) else None
     except (ValueError, KeyError, TypeError):
+        return None
+
+
+def later_format(content: bytes) -> int | None:
+    """The format of a winner's file, if it is from a later release."""
+    try:
+        found = json.loads(content)["format"]
+        return int(found) if found > FORMAT else None
+    except (ValueError, KeyError, TypeError, OverflowError):
         return None
 
 

@@ -1,12 +1,11 @@
 """Finding what a cache no longer needs. Only files that are named as the cache names them are considered."""
 
-import json
 import math
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from sparta_tune.store.cache import FORMAT, Cache, decode_winner
+from sparta_tune.store.cache import Cache, decode_winner, later_format
 
 _NAME = "[0-9a-f]" * 32
 _LOG_DAYS = 30
@@ -27,7 +26,7 @@ def unneeded(cache: Cache, days: float = math.inf) -> Iterator[tuple[Path, str]]
         if is_older(path, days):
             yield path, "old winners"
         elif winner is None:
-            if not _is_from_a_later_release(content):
+            if not later_format(content):
                 yield path, "damaged winners"
         elif winner.binary and cache.binary(winner.binary) is None:
             yield path, "winners with no kernel"
@@ -41,10 +40,3 @@ def unneeded(cache: Cache, days: float = math.inf) -> Iterator[tuple[Path, str]]
     ]:
         found = sorted(cache.folder.glob(pattern))
         yield from ((path, reason) for path in found if path.stem not in used and is_older(path, limit))
-
-
-def _is_from_a_later_release(content: bytes) -> bool:
-    try:
-        return bool(json.loads(content)["format"] > FORMAT)
-    except (ValueError, KeyError, TypeError):
-        return False

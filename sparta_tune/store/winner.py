@@ -23,6 +23,20 @@ PROBLEM_FIELDS = {
 }
 OPTIONAL_FIELDS = {"precision": str}
 """Fields of a problem that its key has only where they are set, so that other keys stay as they are."""
+_FORMAT_1_FAMILIES = {
+    "attention": "block compact gather scattered tiled",
+    "attention_grad": "block compact gather scattered tiled",
+    "conv2d": "block unstructured",
+    "matmul": "block compact gather unstructured",
+    "sddmm": "block compact gather unstructured",
+    "softmax": "block compact elementwise",
+    "softmax_grad": "block compact elementwise",
+    "spmm": "bitmap block compact few_rows gather gemv patterns semi_structured staged unstructured",
+    "weight_grad": "block dots gather",
+}
+"""The families of the release whose winners do not say which they met."""
+SPEED_FIELDS = ("device", "features", "multiprocessors", "threads", "rows")
+"""Fields of a key that decide only how fast a kernel is, from the most important to the least."""
 
 
 def winner_key(problem: Problem, device: Device) -> Key:
@@ -68,9 +82,11 @@ def is_key(key: Key) -> bool:
 
 
 def differences(here: Key, there: Key) -> list[str]:
+    """The most important first."""
     here, there = (key | key.get("params", {}) | {"params": None} for key in (here, there))
     here |= {name: here.get(name) for name in OPTIONAL_FIELDS}
     names = [name for name in here if there.get(name) != here[name]]
+    names.sort(key=lambda name: SPEED_FIELDS.index(name) if name in SPEED_FIELDS else -1)
     return [f"{name} is {here[name]} here and {there.get(name)} there" for name in names]
 
 
@@ -101,6 +117,26 @@ class Winner:
     """The device's features that its binary uses."""
     layout_version: int | None = 1
     """Its family's, when the binary was checked. Records that have none are of the first."""
+    met: list[str] | None = None
+    """The families that served its problem when it won. None in format 1: see `rivals`."""
+    cold: bool = False
+    """Whether it was timed for a model whose weights come from memory, and not from the cache."""
+    disturbed: bool = False
+    """Whether other work disturbed its timings, so that a later call searches again."""
+    like: str = ""
+    """The digest of the mask that was searched and timed, where this one only had the result checked."""
+    estimates: dict[str, float] = field(default_factory=dict)
+    """Each family's best estimate, where the search may stand for other masks with the same estimates."""
+
+    @property
+    def rivals(self) -> set[str]:
+        """The families that need not challenge it."""
+        met = _FORMAT_1_FAMILIES.get(self.key["op"], "").split() if self.met is None else self.met
+        return {DENSE, self.family, *met}
+
+    @property
+    def is_sound(self) -> bool:
+        return self.complete and not self.disturbed
 
     def obstacle(self, device: Device) -> str:
         """Why `device` cannot execute this winner's kernel, or "" if it can, however fast."""

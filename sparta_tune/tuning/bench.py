@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import gc
+import math
 import os
 import sys
 import threading
@@ -16,8 +18,10 @@ from sparta_tune.backends import Device, Source, open_device
 from sparta_tune.families import Family, families
 from sparta_tune.ops import Operands, Problem, all_ops
 from sparta_tune.store import Trial
+from sparta_tune.tuning.busy import Waits
 from sparta_tune.tuning.candidate import Built
 from sparta_tune.tuning.check import Check, WrongResult
+from sparta_tune.tuning.cold import cache_bytes, evictor, feels_cold
 from sparta_tune.tuning.timing import race
 
 _TRIAL_MS = 24
@@ -32,9 +36,11 @@ class Bench:
     def __init__(self) -> None:
         self.device: Device | None = None
         self._model: Any = None
+        self._evict: Callable[[], object] | None = None
         self.close()
 
-    def open(self, problem: Problem, device: torch.device, threads: int) -> None:
+    def open(self, problem: Problem, device: torch.device, threads: int, cold: bool = False) -> None:
+        evict = self._evict
         self.close()
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
@@ -44,18 +50,23 @@ class Bench:
         self.device = open_device(device)
         self._problem, self._op = problem, all_ops()[problem.op]
         self._check: Check | None = Check(problem, self._sample(problem))
-        self._timed = _other_values(self._check.operands)
+        self._evict = (evict or evictor()) if cold else None
 
     def close(self) -> None:
-        self._check = None
-        self._timed = ()
+        self._check = self._evict = None
+        self._timed: Operands = ()
+        self._waits = Waits()
         self._plans: dict[str, Callable[..., Any]] = {}
+        self._twins: dict[str, Callable[..., Any]] = {}
         if self.device and self.device.torch_device.type == "cuda":
             torch.cuda.empty_cache()
 
     def compile(self, source: Source) -> bytes:
         assert self.device
         return self.device.compile(source)
+
+    def check(self, candidate: Built) -> None:
+        self._checked(candidate)
 
     def trial(self, candidate: Built, pacer: Built | None) -> list[float]:
         """Check a candidate, then time it in turn with the pacer, so that drift affects both alike."""
@@ -66,9 +77,17 @@ class Bench:
     def playoff(self, finalists: list[Built], effort: float) -> list[float]:
         return self._race(finalists, _PLAYOFF_MS * effort, least=max(3, round(7 * effort)))
 
+    def rematch(self, finalists: list[Built], effort: float) -> list[float]:
+        """A playoff on new plans and operands. The old are held meanwhile, so that these lie elsewhere."""
+        held = self._plans, self._timed
+        self._plans, self._timed = {}, ()
+        times = self.playoff(finalists, effort)
+        del held
+        return times
+
     def profile(self, winner: Built, dense: Built) -> list[list[float]]:
         """`[rows, winner's ms, dense ms]` at each of the op's probe rows, where the winner is checked too."""
-        assert self.device and self._check
+        assert self._check
         points = []
         for rows in self._op.probe_rows:
             problem = dataclasses.replace(self._problem, rows=rows)
@@ -76,41 +95,86 @@ class Bench:
             if self._op.packs_first:
                 operands = (self._check.operands[0], *operands[1:])
             Check(problem, operands)(self._checked(winner), self._family(winner), winner.config)
-            calls = [functools.partial(self._checked(b), torch.empty, *operands) for b in (winner, dense)]
-            calls[1]()
-            points.append([rows, *race(self.device, calls, _PROBE_MS, least=1)])
+            self._checked(dense)(torch.empty, *operands)
+            points.append([rows, *self._race_on(problem, operands, [winner, dense], _PROBE_MS, least=1)])
         return points
 
-    def predict(self, history: list[Trial], candidates: list[Trial]) -> list[float]:
+    def disturbed(self) -> bool:
+        """Whether other work disturbed the timings since this was last asked."""
+        assert self.device
+        # A GPU's calls are queued by one thread.
+        return self._waits.disturbed(int(self.device.signature.get("threads", 1)))
+
+    def predict(self, candidates: list[Trial]) -> tuple[list[float], set[str]]:
         from sparta_tune.tuning.cost_model import CostModel
 
-        self._model = self._model or CostModel.with_shipped_prior()
-        predicted: list[float] = self._model.predict(history, candidates)
-        return predicted
+        self._model = self._model or CostModel()
+        return self._model.predict(candidates), self._model.unknown(candidates)
 
     def _sample(self, problem: Problem) -> Operands:
         assert self.device
         return self._op.sample(problem, torch.Generator(self.device.torch_device).manual_seed(problem.rows))
 
     def _race(self, entrants: list[Built], budget_ms: float, least: int) -> list[float]:
+        assert self._check
+        self._timed = self._timed or _other_values(self._check.operands)
+        return self._race_on(self._problem, self._timed, entrants, budget_ms, least)
+
+    def _race_on(
+        self, problem: Problem, operands: Operands, entrants: list[Built], budget_ms: float, least: int
+    ) -> list[float]:
         assert self.device
-        calls = [functools.partial(self._checked(built), torch.empty, *self._timed) for built in entrants]
-        return race(self.device, calls, budget_ms, least)
+        calls = [functools.partial(self._checked(built), torch.empty, *operands) for built in entrants]
+        if self._evict and feels_cold(problem, self.device.torch_device):
+            prepare, least = self._chiller(self._evict, operands, entrants), max(least, 3)
+            with self._waits.timing():
+                return race(self.device, calls, budget_ms, least, prepare)
+        with self._waits.timing():
+            return race(self.device, calls, budget_ms, least)
+
+    def _chiller(
+        self, evict: Callable[[], object], operands: Operands, entrants: list[Built]
+    ) -> Callable[[list[int]], float]:
+        """Leaves the caches as a large model does: with the code and the activations, and not the weight.
+
+        That is all evicted, and then a twin of each plan runs, which has its own weight and indices.
+        """
+        # Beside reading a weight that fills the cache, cold code costs nothing.
+        small = math.prod(self._problem.mask.shape) * self._problem.dtype.itemsize < cache_bytes()
+        self._twins = {b.identity: self._twins.get(b.identity) or self._plan(b) for b in entrants if small}
+        twins = [
+            functools.partial(self._twins[b.identity], torch.empty, *operands) for b in entrants if small
+        ]
+        for twin in twins:
+            twin()  # packs its weight
+
+        def chill(running: list[int]) -> float:
+            start = time.perf_counter()
+            evict()
+            for index in running if twins else []:
+                twins[index]()
+            return 1e3 * (time.perf_counter() - start)
+
+        return chill
 
     def _family(self, built: Built) -> Family:
         assert self.device
         return families(self._problem.op, self.device.torch_device.type)[built.family]
 
+    def _plan(self, built: Built) -> Callable[..., Any]:
+        """The candidate's `run`. A weight is packed once, on the first call."""
+        assert self.device
+        kernel = None if built.binary is None else self.device.load(built.binary)
+        plan = self._family(built).plan(self._problem, built.config, self.device, kernel)
+        return _Packing(plan.run, plan.pack) if self._op.packs_first else plan.run
+
     def _checked(self, built: Built) -> Callable[..., Any]:
-        """The candidate's `run`, which has passed the check. A weight is packed once, on the first call."""
+        """The candidate's `run`, which has passed the check."""
         run = self._plans.pop(built.identity, None)
         if run is None:
-            assert self.device and self._check
-            family = self._family(built)
-            kernel = None if built.binary is None else self.device.load(built.binary)
-            plan = family.plan(self._problem, built.config, self.device, kernel)
-            run = _Packing(plan.run, plan.pack) if self._op.packs_first else plan.run
-            self._check(run, family, built.config)
+            assert self._check
+            run = self._plan(built)
+            self._check(run, self._family(built), built.config)
         self._plans[built.identity] = run
         while len(self._plans) > _PLANS_KEPT:
             del self._plans[next(iter(self._plans))]
@@ -143,6 +207,7 @@ def _end_with_parent(parent: int) -> None:
 def serve(pipe: Connection) -> None:
     threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
     torch.set_grad_enabled(False)
+    gc.freeze()  # or importing the compiler would walk all of torch's objects, again and again
     bench = Bench()
     pipe.send("ready")
     while True:

@@ -1,11 +1,11 @@
 """XGBoost's correction to the analytic estimate. Importing this imports XGBoost, so only the worker does.
 
-Both models predict the logarithm of measured over estimated time. The prior is fitted once, to recorded
-logs. The local model is fitted to what the prior gets wrong in this device's own trials.
+The model predicts the logarithm of measured over estimated time, and is fitted to the recorded logs.
 """
 
 import math
 from collections.abc import Sequence
+from fnmatch import fnmatch
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,13 @@ import xgboost
 from sparta_tune.families import DENSE
 from sparta_tune.store import Trial, read_trials
 
+_ROUNDS = 60
+_SETTINGS = {"eta": 0.2, "max_depth": 6, "min_child_weight": 8, "colsample_bytree": 0.6}
 
-def shipped_logs() -> list[Path]:
+
+def shipped_logs(op: str = "*") -> list[Path]:
     folder = resources.files("sparta_tune.tuning_logs")
-    return sorted(Path(str(file)) for file in folder.iterdir() if file.name.endswith(".jsonl.gz"))
+    return sorted(Path(str(file)) for file in folder.iterdir() if fnmatch(file.name, f"{op}-*.jsonl.gz"))
 
 
 def features(trial: Trial) -> dict[str, float]:
@@ -29,6 +32,7 @@ def features(trial: Trial) -> dict[str, float]:
         f"family {problem['op']} {trial.family}": 1.0,
         f"dtype {problem['dtype']}": 1.0,
         f"target {problem['target']}": 1.0,
+        f"precision {problem.get('precision')}": 1.0,
         "rows": problem["rows"],
         "height": entries / max(1, problem["shape"][-1]),
         "width": problem["shape"][-1],
@@ -45,9 +49,11 @@ def features(trial: Trial) -> dict[str, float]:
 
 
 class _Trees:
-    """Fitted to the differences in `target` within each problem: a machine's speed drifts between them."""
+    """Fitted to the differences within each problem: a machine's speed drifts between them."""
 
-    def __init__(self, trials: Sequence[Trial], target: np.ndarray, rounds: int, **settings: Any) -> None:
+    def __init__(self, trials: Sequence[Trial]) -> None:
+        self.families = {trial.family for trial in trials}
+        target = np.log([(trial.ms or math.nan) / trial.estimate_ms for trial in trials])
         rows = [features(trial) for trial in trials]
         self._columns = sorted({name for row in rows for name in row})
         _, problem = np.unique([str(trial.problem) for trial in trials], return_inverse=True)
@@ -62,9 +68,9 @@ class _Trees:
             return weight * (error - offset[problem]), weight
 
         # One thread: XGBoost has its own OpenMP runtime, whose idle threads would spin under the next trial.
-        settings |= {"nthread": 1, "base_score": 0.0, "max_bin": 64, "tree_method": "hist"}
+        settings = _SETTINGS | {"nthread": 1, "base_score": 0.0, "max_bin": 64, "tree_method": "hist"}
         data = xgboost.DMatrix(self._matrix(rows), target, nthread=1)
-        self._booster = xgboost.train(settings, data, rounds, obj=gradient)
+        self._booster = xgboost.train(settings, data, _ROUNDS, obj=gradient)
 
     def __call__(self, trials: Sequence[Trial]) -> np.ndarray:
         return np.asarray(self._booster.inplace_predict(self._matrix([features(t) for t in trials])))
@@ -74,38 +80,38 @@ class _Trees:
 
 
 class CostModel:
-    def __init__(self, recorded: Sequence[Trial] = ()) -> None:
-        self._recorded = [trial for trial in recorded if trial.ms and trial.family != DENSE]
+    """Fitted to `recorded`, or else to the shipped logs, for each primitive when it is first asked about."""
+
+    def __init__(self, recorded: Sequence[Trial] | None = None) -> None:
+        self._recorded = recorded
         self._priors: dict[tuple[str, bool], _Trees | None] = {}
 
-    @classmethod
-    def with_shipped_prior(cls) -> "CostModel":
-        return cls([trial for path in shipped_logs() for trial in read_trials(path)])
+    def predict(self, candidates: Sequence[Trial]) -> list[float]:
+        """Milliseconds, up to a common factor, for one problem's candidates."""
+        expected = np.array([trial.estimate_ms for trial in candidates])
+        prior = self._prior(candidates[0])
+        if prior and (known := np.array([trial.family in prior.families for trial in candidates])).any():
+            correction = prior(candidates)
+            # An unknown family stands to the best known candidate as their estimates do.
+            correction[~known] = correction[known][(np.log(expected) + correction)[known].argmin()]
+            expected *= np.exp(correction)
+        return list(map(float, expected))
 
-    def predict(self, history: Sequence[Trial], candidates: Sequence[Trial]) -> list[float]:
-        """Milliseconds, up to a common factor, for one problem's candidates, given this device's trials."""
-        correction = self._prior(candidates)
-        if timed := [trial for trial in history if trial.ms]:
-            residual = _log_ratio(timed) - self._prior(timed)
-            local = _Trees(timed, residual, rounds=12, eta=0.25, max_depth=4, reg_lambda=8)
-            correction = correction + local(candidates)
-        return [trial.estimate_ms * math.exp(c) for trial, c in zip(candidates, correction, strict=True)]
+    def unknown(self, candidates: Sequence[Trial]) -> set[str]:
+        """The families among them that were never recorded."""
+        prior = self._prior(candidates[0])
+        return {trial.family for trial in candidates} - (prior.families if prior else set())
 
-    def _prior(self, trials: Sequence[Trial]) -> np.ndarray:
-        kind = _kind(trials[0])
+    def _prior(self, trial: Trial) -> _Trees | None:
+        kind = _kind(trial)
         if kind not in self._priors:
-            known = [trial for trial in self._recorded if _kind(trial) == kind]
-            self._priors[kind] = (
-                _Trees(known, _log_ratio(known), rounds=120, eta=0.12, max_depth=6) if known else None
-            )
-        prior = self._priors[kind]
-        return prior(trials) if prior else np.zeros(len(trials))
+            shipped = (each for path in shipped_logs(trial.problem["op"]) for each in read_trials(path))
+            recorded = shipped if self._recorded is None else self._recorded
+            known = [each for each in recorded if each.ms and each.family != DENSE and _kind(each) == kind]
+            self._priors[kind] = _Trees(known) if known else None
+        return self._priors[kind]
 
 
 def _kind(trial: Trial) -> tuple[str, bool]:
     """A prior carries over between CPUs, and between GPUs, but not from one to the other."""
     return trial.problem["op"], "threads" in trial.problem
-
-
-def _log_ratio(trials: Sequence[Trial]) -> np.ndarray:
-    return np.asarray(np.log([(trial.ms or math.nan) / trial.estimate_ms for trial in trials]))

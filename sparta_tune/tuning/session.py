@@ -10,6 +10,7 @@ from sparta_tune.backends import Device, Source
 from sparta_tune.families import Config, Family, families
 from sparta_tune.ops import Problem
 from sparta_tune.store import Cache, Winner, binary_name
+from sparta_tune.tuning.busy import Patience
 from sparta_tune.tuning.candidate import Built
 from sparta_tune.tuning.worker import CandidateError, Worker
 
@@ -18,12 +19,18 @@ _SLOW_STEP_SECONDS = 600
 
 
 class Session:
-    def __init__(self, worker: Worker, cache: Cache, problem: Problem, device: Device) -> None:
+    def __init__(
+        self, worker: Worker, cache: Cache, problem: Problem, device: Device, patience: Patience | None = None
+    ) -> None:
         self.problem, self.device = problem, device
         self.deadline: float | None = None
         """The `time.monotonic` at which requests raise `TimeoutError`."""
         self.dense_ms: float | None = None
-        self._worker, self._cache = worker, cache
+        self.cold = False
+        """Whether to time weights from memory. Set it before the first request."""
+        self.disturbed = False
+        """Whether any result of `time` was, for all the waiting."""
+        self._worker, self._cache, self._patience = worker, cache, patience or Patience()
         self._uncompilable: dict[str, CandidateError] = {}
         self._setup = (problem, device.torch_device, torch.get_num_threads())
 
@@ -64,9 +71,17 @@ class Session:
             self._cache.put_binary(name, binary)
         return Built(family, config, binary)
 
+    def time(self, method: str, *args: Any) -> Any:
+        """`ask` for timings, again if other work disturbed them."""
+        times = self._patience.measure(lambda: self.ask(method, *args), lambda: self.ask("disturbed"))
+        self.disturbed |= self._patience.busy
+        return times
+
     def ask(self, method: str, *args: Any, slow: bool = False) -> Any:
         if not self._worker.running or self._worker.problem is not self._setup:
-            self._worker.call("open", *self._setup, limit=_SLOW_STEP_SECONDS, deadline=self.deadline)
+            self._worker.call(
+                "open", *self._setup, self.cold, limit=_SLOW_STEP_SECONDS, deadline=self.deadline
+            )
             self._worker.problem = self._setup
         limit: float = _SLOW_STEP_SECONDS
         if self.dense_ms is not None and not slow:

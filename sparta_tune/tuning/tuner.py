@@ -3,10 +3,9 @@
 import contextlib
 import functools
 import math
-import numbers
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -15,47 +14,29 @@ import torch
 from sparta_tune.backends import Device, Unavailable, open_device
 from sparta_tune.families import DENSE, families
 from sparta_tune.ops import Problem
-from sparta_tune.store import Cache, Key, TrialLog, Winner, differences, winner_key
-from sparta_tune.tuning.candidate import Built
-from sparta_tune.tuning.history import History
-from sparta_tune.tuning.search import Search
+from sparta_tune.store import Cache, TrialLog, Winner, winner_key
+from sparta_tune.tuning.busy import BUSY, Patience
+from sparta_tune.tuning.candidate import Built, challengers
+from sparta_tune.tuning.cold import feels_cold
+from sparta_tune.tuning.nearest import lenders, loan, why_missed
+from sparta_tune.tuning.outcome import OUT_OF_TIME as OUT_OF_TIME
+from sparta_tune.tuning.outcome import Outcome, Settings
 from sparta_tune.tuning.session import Session
-from sparta_tune.tuning.strategies import ALGOS
+from sparta_tune.tuning.solver import Request, Solver
 from sparta_tune.tuning.worker import CandidateError, Worker, borrow
 
-OUT_OF_TIME = "not tuned: the time budget ran out"
+_LEAST_SHARE = 0.1
+"""Of the time left, for a search whose result the like layers after it will take over."""
 
 
-@dataclass(frozen=True)
-class Settings:
-    algo: str = "xgboost"
-    max_trials: int | None = None
-    """Per problem. None leaves it to the strategy."""
-    time_budget: float | None = None
-    """Seconds from the tuner's creation."""
-    force: bool = False
-
-    def __post_init__(self) -> None:
-        if self.algo not in ALGOS:
-            raise ValueError(f"unknown algo {self.algo!r}; expected one of {', '.join(map(repr, ALGOS))}")
-        trials, budget = self.max_trials, self.time_budget
-        if trials is not None and not (isinstance(trials, numbers.Integral) and trials >= 1):
-            raise ValueError(f"max_trials must be a positive integer or None, not {trials!r}")
-        if budget is not None and not (isinstance(budget, numbers.Real) and budget >= 0):
-            raise ValueError(f"time_budget must be a number of seconds or None, not {budget!r}")
+def is_final(winner: Winner, problem: Problem, device: Device, cold: bool) -> bool:
+    """Whether `tune` has no reason to measure again, given that the search was not cut short."""
+    return _was_timed_well(winner, problem, device, cold) and not challengers(winner, problem, device)
 
 
-@dataclass(frozen=True)
-class Outcome:
-    winner: Winner | None = None
-    binary: bytes | None = None
-    cached: bool = False
-    reason: str = ""
-    """Why there is no winner."""
-    unavailable: bool = False
-    """Whether that is because this machine cannot run or compile the kernels."""
-    kept: bool = True
-    """False where dense won only because every candidate broke, which may not last and is not cached."""
+def _was_timed_well(winner: Winner, problem: Problem, device: Device, cold: bool) -> bool:
+    too_warm = cold and not winner.cold and feels_cold(problem, device.torch_device)
+    return not (winner.disturbed or too_warm)
 
 
 class Tuner:
@@ -64,13 +45,15 @@ class Tuner:
     def __init__(self, cache: Cache, settings: Settings, logs: Path | None = None) -> None:
         self.cache, self.settings = cache, settings
         self.log = TrialLog(logs or cache.logs, cache.cannot_write)
-        self.trials = 0
-        self.notes: list[str] = []
+        self._solver = Solver(settings, self.log)
+        self.notes = self._solver.notes
         """What the user should know about the searches as a whole."""
         budget = settings.time_budget
         self.deadline = None if budget is None or math.isinf(budget) else time.monotonic() + budget
         self._stack = contextlib.ExitStack()
+        self._patience = Patience()
         self._unbuildable: dict[str, Outcome] = {}
+        self._keys = functools.cache(lambda: [winner.key for winner in cache.winners()])
 
     def __enter__(self) -> Self:
         return self
@@ -79,41 +62,39 @@ class Tuner:
         self._stack.close()
 
     @property
+    def trials(self) -> int:
+        return self._solver.trials
+
+    @property
     def seconds_left(self) -> float:
         return math.inf if self.deadline is None else self.deadline - time.monotonic()
 
-    def lookup(self, problem: Problem, device: torch.device) -> Outcome:
-        """The cached winner, rebuilt and rechecked if its binary is out of date. Never searches."""
+    def lookup(self, problem: Problem, device: torch.device, *, nearest: bool = False) -> Outcome:
+        """The cached winner, rebuilt and rechecked if its binary is out of date. Never searches.
+
+        With `nearest`, one for other rows, threads or another model of the device will do: see `borrowed`.
+        """
+        found = self._cached(problem, device)
+        if found and found.winner:
+            return found
         try:
             opened = open_device(device)
-            key = winner_key(problem, opened)
-            winner = self.cache.winner(key)
-            if winner is None:
-                return Outcome(reason=self._nearest(key))
-            if obstacle := winner.obstacle(opened):
-                return Outcome(reason=f"the cached winner cannot run: {obstacle}")
-            family = families(problem.op, device.type).get(winner.family)
-            if family is None:
-                return Outcome(reason=f"the cached winner's family, {winner.family}, no longer exists")
-            binary = self.cache.binary(winner.binary) if winner.binary else None
-            if winner.is_current(family, problem, opened) and (binary or not winner.binary):
-                return Outcome(winner, binary, cached=True)
-            if winner.config not in family.configs(replace(problem, rows=winner.rows), opened):
-                return Outcome(reason=f"the cached winner's config is no longer one of {winner.family}'s")
-            return self._unbuildable.get(repr(winner)) or self._rebuild(
-                self._session(problem, opened), winner
-            )
         except Unavailable as error:
             return Outcome(reason=str(error), unavailable=True)
-        except TimeoutError:
-            return Outcome(reason=OUT_OF_TIME)
+        key = winner_key(problem, opened)
+        for winner in lenders(problem, key, self.cache.winners(like=key)) if nearest else []:
+            lent = self._borrow(winner, problem, opened)
+            if lent.winner:
+                return replace(lent, borrowed=loan(key, winner))
+            found = found or replace(lent, reason=f"there is one {loan(key, winner)}, but {lent.reason}")
+        return found or Outcome(reason=why_missed(self.cache, key, self._keys, nearest))
 
-    def finished(self, problem: Problem, device: torch.device) -> Outcome | None:
-        """The cached winner, unless these settings call for a new search."""
-        if self.settings.force:
+    def finished(self, problem: Problem, device: torch.device, *, cold: bool = False) -> Outcome | None:
+        """The cached winner, unless it or these settings call for new measurements."""
+        found = None if self.settings.force else self._cached(problem, device)
+        if not (found and found.winner and (found.winner.complete or self.deadline is not None)):
             return None
-        found = self.lookup(problem, device)
-        return found if found.winner and (found.winner.complete or self.deadline is not None) else None
+        return found if is_final(found.winner, problem, open_device(device), cold) else None
 
     def solve(
         self,
@@ -124,69 +105,120 @@ class Tuner:
         share: float = 1.0,
         seeds: Sequence[Winner] = (),
         tick: Callable[[], None] = lambda: None,
+        cold: bool = False,
     ) -> Outcome:
-        """The cached winner, or a new one. A search gets `share` of the time left, and ticks each trial."""
-        if found := self.finished(problem, device):
+        """The cached winner, or a new one. A search gets `share` of the time left, and ticks each trial.
+
+        With `cold`, weights are timed as they come from memory: see `outgrows_cache`. A cached winner that
+        should be measured again, and cannot be, is returned as it is.
+        """
+        if found := self.finished(problem, device, cold=cold):
             return found
-        if self.seconds_left <= 0:
-            return Outcome(reason=OUT_OF_TIME)
         try:
+            if self.seconds_left <= 0:
+                raise TimeoutError
             opened = open_device(device)
             opened.compiler()
             with self.cache.measuring(opened, None if self.deadline is None else self.seconds_left):
-                if found := self.finished(problem, device):  # by the process that held the lock
+                if found := self.finished(problem, device, cold=cold):  # by the process that held the lock
                     return found
+                share = max(share, _LEAST_SHARE * self.settings.shares)
                 until = None if self.deadline is None else time.monotonic() + share * self.seconds_left
-                earlier = self.cache.winner(winner_key(problem, opened))
-                if earlier and not earlier.complete:
-                    seeds = [*seeds, earlier]
-                search = Search(self._session(problem, opened), name, self.log, self._history)
-                try:
-                    winner, binary = search.run(
-                        self.settings.algo, self.settings.max_trials, seeds, until, tick
-                    )
-                finally:
-                    self.trials += search.trials
-                    self.notes += [note for note in search.notes if note not in self.notes]
-                if kept := bool(search.ranked or not search.trials):
-                    self.cache.put_winner(winner)
-                return Outcome(winner, binary, kept=kept)
+                session = self._session(problem, opened, cold)
+                return self._measure(Request(session, name, seeds, until, tick, holder=None))
         except Unavailable as error:
-            return Outcome(reason=str(error), unavailable=True)
+            failure = Outcome(reason=str(error), unavailable=True)
         except CandidateError as error:
-            return Outcome(reason=f"not tuned: dense could not be measured ({error})")
+            failure = Outcome(reason=f"not tuned: dense could not be measured ({error})")
         except TimeoutError:
-            return Outcome(reason=OUT_OF_TIME)
+            failure = Outcome(reason=OUT_OF_TIME)
+        earlier = None if self.settings.force else self._cached(problem, device)
+        return self._noted(earlier) if earlier and earlier.winner else failure
+
+    def _measure(self, request: Request) -> Outcome:
+        problem, device = request.session.problem, request.session.device
+        earlier = None if self.settings.force else self._cached(problem, device.torch_device)
+        old = earlier.winner if earlier else None
+        if old and old.complete and _was_timed_well(old, problem, device, request.session.cold):
+            request = replace(request, holder=earlier)
+            request.session.cold |= old.cold
+        elif old:
+            request = replace(request, seeds=[*request.seeds, old])
+        outcome = self._noted(self._solver.solve(request))
+        assert outcome.winner
+        # A sound winner never gives way to a doubtful one.
+        if earlier and old and old.is_sound and not (outcome.kept and outcome.winner.is_sound):
+            return earlier
+        if outcome.kept:
+            self.cache.put_winner(outcome.winner)
+        return outcome
+
+    def _noted(self, outcome: Outcome) -> Outcome:
+        if outcome.winner and outcome.winner.disturbed and BUSY not in self.notes:
+            self.notes.append(BUSY)
+        return outcome
 
     @functools.cached_property
     def _worker(self) -> Worker:
         return self._stack.enter_context(borrow())
 
-    @functools.cached_property
-    def _history(self) -> History:
-        return History(self.log.folder)
-
-    def _session(self, problem: Problem, device: Device) -> Session:
-        session = Session(self._worker, self.cache, problem, device)
-        session.deadline = self.deadline
+    def _session(self, problem: Problem, device: Device, cold: bool = False) -> Session:
+        session = Session(self._worker, self.cache, problem, device, self._patience)
+        session.deadline, session.cold = self.deadline, cold
         return session
+
+    def _cached(self, problem: Problem, device: torch.device) -> Outcome | None:
+        """What becomes of the problem's own winner, if it has one."""
+        try:
+            opened = open_device(device)
+        except Unavailable:
+            return None
+        winner = self.cache.winner(winner_key(problem, opened))
+        return self._ready(winner, problem, opened) if winner else None
+
+    def _borrow(self, winner: Winner, problem: Problem, device: Device) -> Outcome:
+        tuned = replace(problem, rows=winner.rows)
+        lent = self._ready(winner, tuned, device)
+        if lent.winner:
+            family = families(problem.op, device.torch_device.type)[winner.family]
+            if family.source(problem, winner.config, device) != family.source(tuned, winner.config, device):
+                return Outcome(reason=f"its kernel is compiled for {winner.rows} rows")
+        return lent
+
+    def _ready(self, winner: Winner, problem: Problem, device: Device) -> Outcome:
+        """`winner` with a binary that runs here, or why there is none."""
+        if obstacle := winner.obstacle(device):
+            return Outcome(reason=f"the cached winner cannot run: {obstacle}")
+        family = families(problem.op, device.torch_device.type).get(winner.family)
+        if family is None:
+            return Outcome(reason=f"the cached winner's family, {winner.family}, no longer exists")
+        binary = self.cache.binary(winner.binary) if winner.binary else None
+        current = winner.is_current(family, problem, device)
+        if current and (binary or not winner.binary):
+            return Outcome(winner, binary, cached=True)
+        if winner.config not in family.configs(replace(problem, rows=winner.rows), device):
+            return Outcome(reason=f"the cached winner's config is no longer one of {winner.family}'s")
+        try:
+            return self._unbuildable.get(repr(winner)) or self._rebuild(
+                self._session(problem, device), winner
+            )
+        except Unavailable as error:
+            fault = "missing or damaged" if current else "from another release"
+            return Outcome(reason=f"the cached winner's kernel is {fault}, and {error}", unavailable=True)
+        except TimeoutError:
+            return Outcome(reason=OUT_OF_TIME)
 
     def _rebuild(self, session: Session, winner: Winner) -> Outcome:
         session.dense_ms = winner.dense_ms
         try:
             built = session.build(winner.family, winner.config)
-            session.ask("trial", built, None)
+            session.ask("check", built)
             session.ask("profile", built, Built(DENSE, {}))
         except CandidateError as error:
             missed = Outcome(reason=f"the cached winner could not be rebuilt: {error}")
             return self._unbuildable.setdefault(repr(winner), missed)
-        winner = session.with_kernel(winner)
-        self.cache.put_winner(winner)
-        return Outcome(winner, built.binary, cached=True)
-
-    def _nearest(self, key: Key) -> str:
-        others = (differences(key, other.key) for other in self.cache.winners(like=key))
-        nearest = min(others, key=len, default=None)
-        if nearest is None:
-            return "the cache has no winner for this mask"
-        return f"the cache's nearest winner differs: {', '.join(nearest)}"
+        rebuilt = session.with_kernel(winner)
+        # Another device's winner must stay one that runs there.
+        if winner.key == winner_key(session.problem, session.device) or rebuilt.features == winner.features:
+            self.cache.put_winner(rebuilt)
+        return Outcome(rebuilt, built.binary, cached=True)

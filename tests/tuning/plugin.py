@@ -69,6 +69,14 @@ class Tiled(Plain):
         return self.ms * (1 + 0.08 * sum(step * step for step in steps))
 
 
+class NeedsCorner(Plain):
+    """Wrong for a mask that drops its first entry."""
+
+    def plan(self, problem, config, device, kernel):
+        plan = super().plan(problem, config, device, kernel)
+        return replace(plan, run=lambda *operands: plan.run(*operands) + ~problem.mask.to_dense()[0, 0])
+
+
 class Uncompilable(Plain):
     def source(self, problem, config, device):
         return Source('{"module": "math", "function": "no_such_kernel", "constants": {}}')
@@ -148,6 +156,7 @@ FAMILIES = [
     Plain("level", DENSE_MS * 0.98),
     Tiled("tiled", 2),
     Native("native", 3),
+    NeedsCorner("needs_corner", 3),
     Plain("wrong", 0.1, _one_entry_off),
     Plain("wrong_at_one_row", 0.1, lambda y, x, empty: y + (len(x) == 1)),
     Plain("skips", 6, _skip_last_tile),

@@ -1,0 +1,85 @@
+"""What the cache has for a problem that it has no winner for: one to borrow, or the cause of the miss."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from sparta_tune.families import DENSE
+from sparta_tune.ops import Problem, all_ops
+from sparta_tune.store import Cache, Key, Winner, differences
+from sparta_tune.store.winner import SPEED_FIELDS
+
+_LEAD_AT_OTHER_ROWS = 1.15
+"""How much faster than dense a winner must look, at rows that it was not tuned for, to be borrowed."""
+
+
+def lenders(problem: Problem, key: Key, winners: Iterable[Winner]) -> list[Winner]:
+    """Of the winners for the problem's mask, those that should serve it well, best first."""
+    near = [w for w in winners if w.key != key and _essence(w.key) == _essence(key)]
+    near.sort(key=lambda w: (abs(math.log(w.key["rows"] / key["rows"])), _distance(key, w.key)))
+    if not all_ops()[problem.op].probe_rows:  # its lead over dense does not depend on the rows
+        return near
+    least = {True: 1.0, False: _LEAD_AT_OTHER_ROWS}
+    faster = [w for w in near if _lead(w, problem) > least[w.key["rows"] == key["rows"]]]
+    faster.sort(key=lambda winner: -_lead(winner, problem))
+    return faster + [w for w in near if w.family == DENSE and w.key["rows"] == key["rows"]]
+
+
+def loan(key: Key, winner: Winner) -> str:
+    """What differs, for a report."""
+    there = winner.key
+    parts = [f"{winner.rows} row{'s' * (winner.rows != 1)}"] if there["rows"] != key["rows"] else []
+    for name in ("threads", "multiprocessors"):
+        if there.get(name) != key.get(name):
+            parts.append(f"{there.get(name)} {name.removesuffix('s') if there.get(name) == 1 else name}")
+    if there["device"] != key["device"]:
+        parts.append(there["device"])
+    elif there.get("features") != key.get("features"):
+        parts.append("a device with other features")
+    return f"tuned for {' and '.join(parts)}"
+
+
+def why_missed(cache: Cache, key: Key, everything: Callable[[], list[Key]], borrowing: bool) -> str:
+    """`everything` gives the keys of all the cache's winners. With `borrowing`, `lenders` found none."""
+    if fault := cache.fault(cache.winner_path(key)):
+        return f"the winner's file {fault}"
+    if others := [winner.key for winner in cache.winners(like=key)]:
+        nearest = min(others, key=lambda other: _distance(key, other))
+        slow = borrowing and _essence(nearest) == _essence(key)
+        why = ", and by its own timings it would not beat dense here" if slow else ""
+        return f"the cache's nearest winner differs: {', '.join(differences(key, nearest))}{why}"
+    for path in sorted(cache.winner_path(key).parent.glob("*.json")):
+        if fault := cache.fault(path):
+            return f"the file of a winner for this mask {fault}"
+    if not cache.folder.is_dir():
+        return "the cache's folder does not exist"
+    if not everything():
+        return "the cache is empty, or holds no winner that this release can read"
+    masks = {other["mask"] for other in everything() if all(other[n] == key[n] for n in ("op", "shape"))}
+    shape = "x".join(map(str, key["shape"]))
+    if not masks:
+        return f"the cache has no winner for this mask, or for any {key['op']} of shape {shape}"
+    return (
+        f"the cache has no winner for this mask, only for {len(masks)} other{'s' * (len(masks) > 1)} "
+        f"of shape {shape}: these weights have their zeros elsewhere"
+    )
+
+
+def _essence(key: Key) -> dict[str, Any]:
+    return {name: value for name, value in key.items() if name not in SPEED_FIELDS}
+
+
+def _distance(key: Key, other: Key) -> tuple[int, ...]:
+    """Orders keys by their most important difference from `key`."""
+    essential = len(differences(_essence(key), _essence(other)))
+    return essential, *(key.get(name) != other.get(name) for name in SPEED_FIELDS if name != "features")
+
+
+def _lead(winner: Winner, problem: Problem) -> float:
+    """Dense time over the winner's at the problem's rows, by its own measurements."""
+    if winner.family == DENSE or not winner.profile:
+        return 0.0
+    at, tuned, dense = zip(*winner.profile, strict=True)
+    return float(np.interp(problem.rows, at, dense) / np.interp(problem.rows, at, tuned))
