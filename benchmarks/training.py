@@ -6,6 +6,7 @@ python -m benchmarks.training [linear attention overhead half]
 import copy
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -80,9 +81,10 @@ def overhead(bench: Bench) -> None:
     print(f"\nOne call of Linear {INS} to {INS}, one row, 98%, kernel {kernel}")
     calls: dict[str, Callable[[], object]] = {name: functools.partial(m, x) for name, m in layers.items()}
     if kernel != "dense":
-        runner = sites(layers["tuned"])[0].operator.slots[0].select((), 1, x.dtype, x.device)
-        operands = runner.packed[1], x[0], layers["tuned"].bias
-        calls["kernel"] = functools.partial(runner.run, torch.empty, *operands)
+        operator: Any = sites(layers["tuned"])[0].operator
+        bound = operator.slot.select((), 1, x.dtype, x.device)
+        operands = operator.weight.packed(bound, layers["tuned"].weight), x[0], layers["tuned"].bias
+        calls["kernel"] = functools.partial(bound.run, torch.empty, *operands)
 
     # With no budget nothing is searched, so the layer stays dense.
     small, kept = torch.randn(1, 16, 256), pruned_pair(256, 256, 0.5)

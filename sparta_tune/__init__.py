@@ -4,6 +4,8 @@ import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from sparta_tune import released_paths as released_paths
+
 __version__ = "0.2.0"
 
 # A wheel holds kernels/, templates/ and tuning_logs/ inside this package; a checkout holds them beside it.

@@ -77,6 +77,10 @@ class Family(ABC, Generic[DeviceT]):
     def plan(self, problem: Problem, config: Config, device: DeviceT, kernel: Any) -> Plan:
         """Lay out the mask for `kernel`, which is `device.load` of the compiled source."""
 
+    def plan_key(self, problem: Problem, config: Config, device: DeviceT) -> Hashable:
+        """What the plan takes from `problem.rows`. Buckets with one config and key share the plan."""
+        return problem.rows
+
     def precision_for(self, problem: Problem) -> str | None:
         """What the family computes this problem in, or None where its operands lose nothing."""
         return None if self.precision == str(problem.dtype).removeprefix("torch.") else self.precision

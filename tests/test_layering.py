@@ -6,7 +6,10 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-LAYERS = "cli jobs model nn functional tuning store kernels families backends ops sparsify masks".split()  # noqa: SIM905
+LAYERS = [
+    *["cli", "jobs", "model", "nn", "runtime", "tuning", "store", "kernels", "families", "backends"],
+    *["ops", "sparsify", "masks", "torch_internals", "released_paths"],
+]
 
 
 def imports(path, top_level=False):

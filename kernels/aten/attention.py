@@ -19,7 +19,7 @@ from sparta_tune.ops import Problem, strips
 from sparta_tune.ops.attention import banded_attention, banded_attention_grad, heads_per_mask
 from sparta_tune.ops.bands import accumulator
 
-from .banded import CompactFamily, Layout, area, banded_area, fits, product_work
+from .banded import CompactFamily, area, banded_area, fits, layout_of, product_work
 from .base import DenseFamily
 
 _aten = torch.ops.aten
@@ -33,7 +33,7 @@ def _work(problem: Problem, elements: int) -> Work:
 
 
 def _banded(problem: Problem) -> Plan:
-    layout, dtype = Layout(problem, heads_per_mask(problem)), accumulator(problem.dtype)
+    layout, dtype = layout_of(problem, heads_per_mask(problem)), accumulator(problem.dtype)
 
     def run(empty: Empty, *operands: Any) -> tuple[Tensor, ...]:
         parts = layout.bands(operands[0].device)

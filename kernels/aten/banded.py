@@ -4,7 +4,9 @@ It is the `dense` family where a whole masked tensor would not fit, and competes
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +21,7 @@ from .base import GEMM_EFFICIENCY
 
 _LARGEST_WHOLE = 4 * STRIP_ELEMENTS
 _CPU = torch.device("cpu")
+_LAYOUTS: "weakref.WeakValueDictionary[tuple[Any, ...], Layout]" = weakref.WeakValueDictionary()
 
 
 def area(mask: Mask) -> int:
@@ -53,6 +56,12 @@ class CompactFamily(Family[Device]):
     def configs(self, problem: Problem, device: Device) -> Iterable[Config]:
         mask = problem.mask
         return [{}] if fits(mask) and banded_area(mask) <= 0.8 * area(mask) else []
+
+
+def layout_of(problem: Problem, copies: int = 1) -> "Layout":
+    """One for all of a mask's plans, of which there is another for each size of operand."""
+    key = problem.mask, dict(problem.params).get("compressed"), copies
+    return _LAYOUTS.get(key) or _LAYOUTS.setdefault(key, Layout(problem, copies))
 
 
 class Layout:

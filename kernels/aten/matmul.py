@@ -11,7 +11,7 @@ from sparta_tune.families import Config, Empty, Plan
 from sparta_tune.ops import Problem, strips
 from sparta_tune.ops.matmul import banded_matmul, banded_sddmm, flip
 
-from .banded import CompactFamily, Layout, area, banded_area, fits, product_work
+from .banded import CompactFamily, area, banded_area, fits, layout_of, product_work
 from .base import DenseFamily
 
 
@@ -40,7 +40,7 @@ class CompactMatmul(CompactFamily):
         return product_work(problem, banded_area(problem.mask), problem["width"])
 
     def plan(self, problem: Problem, config: Config, device: Device, kernel: Any) -> Plan:
-        layout = Layout(problem)
+        layout = layout_of(problem)
 
         def run(empty: Empty, sparse: Tensor, dense: Tensor) -> Tensor:
             return banded_matmul(problem, layout.bands(dense.device), layout.values(sparse), dense)
@@ -58,7 +58,7 @@ class DenseMatmul(DenseFamily):
     def plan(self, problem: Problem, config: Config, device: Device, kernel: Any) -> Plan:
         if not fits(problem.mask):
             return CompactMatmul().plan(problem, config, device, kernel)
-        layout = Layout(problem)
+        layout = layout_of(problem)
         flip_sparse, flip_dense, flip_out = (problem[f"transpose_{t}"] for t in ("sparse", "dense", "out"))
 
         def product(sparse: Tensor, dense: Tensor) -> Tensor:
@@ -75,7 +75,7 @@ class CompactSddmm(CompactFamily):
         return product_work(problem, banded_area(problem.mask), problem["depth"])
 
     def plan(self, problem: Problem, config: Config, device: Device, kernel: Any) -> Plan:
-        layout = Layout(problem)
+        layout = layout_of(problem)
         return Plan(
             lambda empty, a, b: layout.from_values(banded_sddmm(problem, layout.bands(a.device), a, b))
         )
@@ -91,7 +91,7 @@ class DenseSddmm(DenseFamily):
     def plan(self, problem: Problem, config: Config, device: Device, kernel: Any) -> Plan:
         if not fits(problem.mask):
             return CompactSddmm().plan(problem, config, device, kernel)
-        layout, flip_a, flip_b = Layout(problem), problem["transpose_a"], problem["transpose_b"]
+        layout, flip_a, flip_b = layout_of(problem), problem["transpose_a"], problem["transpose_b"]
         return _in_runs(problem, lambda a, b: layout.from_whole(_product(flip(a, flip_a), flip(b, flip_b))))
 
 

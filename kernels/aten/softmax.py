@@ -17,7 +17,7 @@ from sparta_tune.ops import Problem
 from sparta_tune.ops.bands import accumulator
 from sparta_tune.ops.softmax import entry_rows, segment_softmax, segment_softmax_grad
 
-from .banded import Layout, area
+from .banded import area, layout_of
 from .base import DenseFamily
 
 
@@ -34,7 +34,7 @@ def _work(problem: Problem, whole: bool) -> Work:
 
 
 def _on_kept_entries(problem: Problem, function: Callable[..., Tensor]) -> Plan:
-    layout, dtype = Layout(problem), accumulator(problem.dtype)
+    layout, dtype = layout_of(problem), accumulator(problem.dtype)
     rows = functools.cache(lambda device: entry_rows(problem.mask, device))
 
     def run(empty: Empty, *operands: Any) -> Tensor:
@@ -71,7 +71,7 @@ class DenseSoftmax(DenseFamily):
     def plan(self, problem: Problem, config: Config, device: Device, kernel: Any) -> Plan:
         if problem["compressed"] or not problem.mask.nnz:
             return _on_kept_entries(problem, segment_softmax)
-        layout, has_empty_rows = Layout(problem), not problem.mask.row_lengths().all()
+        layout, has_empty_rows = layout_of(problem), not problem.mask.row_lengths().all()
 
         def run(empty: Empty, x: Tensor, scale: float) -> Tensor:
             scores = layout.whole(x, -torch.inf)
@@ -93,7 +93,7 @@ class DenseSoftmaxGrad(DenseFamily):
     def plan(self, problem: Problem, config: Config, device: Device, kernel: Any) -> Plan:
         if problem["compressed"]:
             return _on_kept_entries(problem, segment_softmax_grad)
-        layout, dtype = Layout(problem), accumulator(problem.dtype)
+        layout, dtype = layout_of(problem), accumulator(problem.dtype)
 
         def run(empty: Empty, grad: Tensor, y: Tensor, scale: float) -> Tensor:
             slopes = torch._softmax_backward_data(layout.whole(grad).to(dtype), y.to(dtype), -1, dtype)

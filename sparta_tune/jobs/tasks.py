@@ -11,16 +11,16 @@ import torch
 from torch import nn
 
 import sparta_tune.nn
-from sparta_tune.functional.weights import nonzeros
 from sparta_tune.jobs import checkpoints
 from sparta_tune.jobs.results import Item, Result, one_line
 from sparta_tune.jobs.spec import FactoryTask, FilesTask, Job, OperatorTask, Task, imported
 from sparta_tune.masks import Mask
 from sparta_tune.masks.files import SUFFIXES
-from sparta_tune.model import sample
-from sparta_tune.model.discovery import LEAST_SPARSITY
+from sparta_tune.model.sample import Sample
 from sparta_tune.model.survey import Survey
+from sparta_tune.model.unserved import LEAST_SPARSITY
 from sparta_tune.ops import Problem
+from sparta_tune.runtime.tensors import nonzeros
 from sparta_tune.store import digest, problem_key
 
 _Part = tuple[str, Mask, torch.dtype]
@@ -189,7 +189,7 @@ def model_from(factory: Callable[[], Any], name: str) -> tuple[nn.Module, Any]:
     made = factory()
     if not (isinstance(made, tuple) and len(made) == 2 and isinstance(made[0], nn.Module)):
         raise ValueError(f"{name} returned a {type(made).__name__}, expected (model, sample_inputs)")
-    sample.runner(*made)  # refuses inputs of any other form
+    Sample(*made)  # refuses inputs of any other form
     return made
 
 
@@ -209,8 +209,8 @@ def _of_model(
     size = sum(weight.numel() * weight.element_size() for weight in model.parameters())
     for index, task in enumerate(sorted(survey.tasks, key=lambda task: -task.importance)):
         yield Item(label, task.name, task.problem, task.device, 1 / (len(survey.tasks) - index), size)
-    yield from (Result(label, layer.name, "skipped", layer.reason) for layer in survey.idle)
-    if not survey.tasks and not survey.idle:
+    yield from (Result(label, layer.name, "skipped", layer.reason) for layer in survey.untuned)
+    if not survey.tasks and not survey.untuned:
         yield Result(label, "", "skipped", "the model has no pruned layer and no sparse module")
 
 

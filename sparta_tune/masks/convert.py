@@ -65,7 +65,7 @@ def _scan(x: Dense, keep: Callable[[Any], Dense]) -> Csr:
     """Apply `keep` strip by strip, in NumPy where possible: its comparisons are faster than torch's."""
     shape = csr.check_shape(x.shape)
     if isinstance(x, torch.Tensor) and x.is_cpu and x.dtype in _NUMPY_DTYPES:
-        x = x.numpy(force=True)
+        x = np.from_dlpack(x.resolve_neg())  # `numpy()` would forbid resizing its storage from then on
     kept = (keep(strip) for strip in _strips(x))
     on_host = (strip.numpy(force=True) if isinstance(strip, torch.Tensor) else strip for strip in kept)
     return csr.stack_rows(map(csr.from_strip, on_host), shape)

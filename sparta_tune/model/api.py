@@ -9,12 +9,14 @@ from typing import Any
 from torch import nn
 
 from sparta_tune.families import DENSE
-from sparta_tune.functional.weights import WeightOperator
 from sparta_tune.model import discovery
-from sparta_tune.model.adapters import adapter_of
+from sparta_tune.model.patch import patch_of
 from sparta_tune.model.report import LayerReport, Report
 from sparta_tune.model.speedup import measure_speedup
 from sparta_tune.model.survey import Survey, Task, require_module
+from sparta_tune.runtime.layer import Layer
+from sparta_tune.runtime.tensors import has_memory
+from sparta_tune.runtime.writes import unmark
 from sparta_tune.store import Cache
 from sparta_tune.tuning import Outcome, Settings, Tuner
 
@@ -116,23 +118,26 @@ def load(
 
 
 def refresh(model: nn.Module) -> None:
-    """Read the weights again, after writes that torch cannot signal, such as those through `.data`."""
+    """Read the weights again, after writes from outside torch, such as those through an older NumPy view."""
     for module in require_module(model).modules():
-        if adapter := adapter_of(module):
-            adapter.refresh()
+        for product in patch.products if (patch := patch_of(module)) else ():
+            product.forget()
     for site in discovery.sites(model):
-        if isinstance(site.operator, WeightOperator):
-            site.operator.watcher.forget()
+        if isinstance(site.operator, Layer):
+            site.operator.weight.forget()
 
 
 def restore(model: nn.Module) -> None:
     """Undo `tune`: plain layers run their own forward again, and sparse modules run plain torch."""
-    for module in require_module(model).modules():
-        if adapter := adapter_of(module):
-            adapter.detach()
+    refresh(model)
+    for module in model.modules():
+        if patch := patch_of(module):
+            patch.switch(None)
     for site in discovery.sites(model):
         for slot in site.operator.slots:
-            slot.unbind()
+            slot.set_bindings(())
+    for tensor in filter(has_memory, (*model.parameters(), *model.buffers())):
+        unmark(tensor)
 
 
 def _solve(tuner: Tuner, tasks: list[Task], progress: bool | None) -> list[Outcome]:
@@ -193,4 +198,4 @@ def _layers(survey: Survey, outcomes: list[Outcome]) -> list[LayerReport]:
                 op=task.problem.op,
             )
         )
-    return layers + survey.idle
+    return layers + survey.untuned

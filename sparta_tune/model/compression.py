@@ -7,16 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparta_tune.functional.linear import MaskedLinear
-from sparta_tune.functional.weights import has_memory
 from sparta_tune.masks import Mask
-from sparta_tune.model import derived, discovery
-from sparta_tune.model.adapters import LinearAdapter, adapter_of
-from sparta_tune.model.readers import read_by_parents
+from sparta_tune.model import discovery, pruning_tools
+from sparta_tune.model.layer_patches import LinearPatch
+from sparta_tune.model.patch import patch_of
 from sparta_tune.model.survey import require_module
+from sparta_tune.model.weight_reads import read_by_parents
 from sparta_tune.nn.csr import CsrLinear, read_pattern
 from sparta_tune.nn.linear import SparseLinear
+from sparta_tune.runtime.dispatch import Slot
+from sparta_tune.runtime.linear import Linear
+from sparta_tune.runtime.tensors import has_memory
 from sparta_tune.sparsify.layers import is_conv1d
+from sparta_tune.torch_internals import read_address
 
 _INDEX_BYTES = 4
 _HOOKS = (
@@ -57,7 +60,11 @@ def compress(model: nn.Module, *, like: Mapping[str, Any] | None = None) -> nn.M
 def _is_linear(module: nn.Module) -> bool:
     if isinstance(module, SparseLinear):
         return module.operator is not None and type(module).forward is SparseLinear.forward
-    return bool(LinearAdapter.weights(module)) and not discovery.obstacle(LinearAdapter, module)
+    return bool(LinearPatch.weights(module)) and not discovery.obstacle(LinearPatch, module)
+
+
+def _is_transposed(module: nn.Module) -> bool:
+    return module.transposed if isinstance(module, SparseLinear) else is_conv1d(module)
 
 
 def _smaller(model: nn.Module) -> dict[nn.Module, CsrLinear]:
@@ -68,31 +75,29 @@ def _smaller(model: nn.Module) -> dict[nn.Module, CsrLinear]:
         sources = [p for name, p in module.named_parameters() if "bias" not in name]
         if (
             module in read
-            or derived.is_opaque(module, "weight")
+            or pruning_tools.is_opaque(module, "weight")
             or any(owners[_memory(p)] > 1 for p in sources)
         ):
             continue
         trainable = any(p.requires_grad for p in sources)
-        if layer := _compressed(module, derived.effective_weight(module, "weight"), trainable):
+        if layer := _compressed(module, pruning_tools.effective_weight(module, "weight"), trainable):
             swaps[module] = layer
     return swaps
 
 
 def _memory(parameter: Tensor) -> Any:
     """Equal for tied weights, including those tied through `.data`."""
-    return (parameter.device, parameter.data_ptr()) if has_memory(parameter) else id(parameter)
+    return (parameter.device, read_address(parameter)) if has_memory(parameter) else id(parameter)
 
 
 def _compressed(module: Any, weight: Tensor, trainable: bool) -> CsrLinear | None:
     if not has_memory(weight) or not weight.is_floating_point():
         return None
-    adapter = adapter_of(module)
-    operator: MaskedLinear | None = (
-        adapter.operators["weight"][0] if adapter else vars(module).get("operator")
-    )
-    transposed = operator.transposed if operator else is_conv1d(module)
-    if operator and (operator.given or operator.conforms(weight)):
-        mask = operator.spmm.mask
+    patch = patch_of(module)
+    operator: Linear | None = patch.operators["weight"][0] if patch else vars(module).get("operator")
+    transposed = _is_transposed(module)
+    if operator and (operator.weight.imposed or operator.weight.conforms(weight)):
+        mask = operator.weight.mask
     elif found := discovery.pruned_mask(module, "weight", weight):
         mask, operator = found.T if transposed else found, None
     else:
@@ -104,7 +109,7 @@ def _compressed(module: Any, weight: Tensor, trainable: bool) -> CsrLinear | Non
     )
     layer = CsrLinear.from_values(mask, nn.Parameter(values, trainable), _bias(module))
     if operator:
-        vars(layer.operator).update(operator.named_slots)
+        vars(layer.operator).update({n: s for n, s in vars(operator).items() if isinstance(s, Slot)})
         layer.operator.pack(layer.weight)
     return layer
 
@@ -114,7 +119,7 @@ def _bias(module: Any) -> Tensor | None:
     if module.bias is None or isinstance(module.bias, nn.Parameter):
         return module.bias
     trainable = any(p.requires_grad for name, p in module.named_parameters() if "bias" in name)
-    return nn.Parameter(derived.effective_weight(module, "bias").detach().clone(), trainable)
+    return nn.Parameter(pruning_tools.effective_weight(module, "bias").detach().clone(), trainable)
 
 
 def _as_saved(modules: dict[str, Any], state: Mapping[str, Any]) -> dict[nn.Module, CsrLinear]:
@@ -130,8 +135,7 @@ def _as_saved(modules: dict[str, Any], state: Mapping[str, Any]) -> dict[nn.Modu
             found = "no such module" if module is None else f"a {type(module).__name__} there"
             raise ValueError(f"the checkpoint holds {name!r} as a CsrLinear, but the model has {found}")
         prefix, weight = key.removesuffix(last), module.weight
-        transposed = is_conv1d(module) or vars(module).get("transposed")
-        shape = tuple(weight.shape[:: -1 if transposed else 1])
+        shape = tuple(weight.shape[:: -1 if _is_transposed(module) else 1])
         try:
             mask: Mask = read_pattern(state, prefix, shape, module.bias is not None)
         except ValueError as error:
@@ -144,7 +148,7 @@ def _as_saved(modules: dict[str, Any], state: Mapping[str, Any]) -> dict[nn.Modu
 def _take_hooks(old: nn.Module, new: nn.Module) -> None:
     """The same dictionaries, so that users' handles still work. A pruning tool's stay behind."""
     vars(new).update({name: vars(old)[name] for name in _HOOKS})
-    pruning = [derived.pruning_hook(old, name) for name in ("weight", "bias")]
+    pruning = [pruning_tools.pruning_hook(old, name) for name in ("weight", "bias")]
     if any(pruning):
         kept = [(key, hook) for key, hook in old._forward_pre_hooks.items() if hook not in pruning]
         new._forward_pre_hooks = type(old._forward_pre_hooks)(kept)

@@ -7,30 +7,33 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from sparta_tune.functional.operator import Operator
-from sparta_tune.functional.weights import WeightOperator, has_memory, nonzeros
 from sparta_tune.masks import Mask
-from sparta_tune.model import derived
-from sparta_tune.model.adapters import Adapter, LinearAdapter, adapter_of, weight_name
-from sparta_tune.model.conv import ConvAdapter
-from sparta_tune.model.transformer import AttentionAdapter, EncoderLayerAdapter
+from sparta_tune.model import pruning_tools
+from sparta_tune.model.layer_patches import ConvPatch, LinearPatch
+from sparta_tune.model.patch import Operators, Patch, is_patchable, patch_of, weight_name
+from sparta_tune.model.transformer_patches import AttentionPatch, EncoderLayerPatch
+from sparta_tune.model.unserved import is_pruned, unserved
 from sparta_tune.nn.conv import SparseConv2d
 from sparta_tune.nn.linear import SparseLinear, weight_mask_of, zeros_mask
+from sparta_tune.runtime.operator import Operator
+from sparta_tune.runtime.tensors import has_memory
 
-KINDS: list[type[Adapter]] = [LinearAdapter, AttentionAdapter, ConvAdapter]
-LEAST_SPARSITY = 0.3
+KINDS: list[type[Patch]] = [LinearPatch, AttentionPatch, ConvPatch]
 
 Given = dict[tuple[nn.Module, str], Mask]
 
 
 @dataclass
 class Findings:
-    adapters: dict[nn.Module, Adapter | None] = field(default_factory=dict)
-    """What each plain layer should have from now on, where that is not what it has."""
+    patches: dict[nn.Module, tuple[Patch, Operators | None]] = field(default_factory=dict)
+    """What the patch of each plain layer should run from now on. None switches it off."""
     masks: dict[SparseLinear | SparseConv2d, Mask | None] = field(default_factory=dict)
     """New masks for sparse modules. None stands for the weight's zeros."""
     skipped: dict[str, tuple[float, str]] = field(default_factory=dict)
-    """The sparsity of each pruned layer that is left alone, and the reason."""
+    """The sparsity of each pruned weight that is left alone, and the reason."""
+
+    def is_patched(self, module: nn.Module) -> bool:
+        return self.patches[module][1] is not None if module in self.patches else bool(patch_of(module))
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,8 @@ class Site:
 
     @property
     def weight(self) -> Tensor:
-        """Only a `WeightOperator` has one."""
-        return derived.effective_weight(self.module, self.attribute)
+        """Only a `Layer` has one."""
+        return pruning_tools.effective_weight(self.module, self.attribute)
 
 
 def sites(model: nn.Module) -> list[Site]:
@@ -53,17 +56,17 @@ def sites(model: nn.Module) -> list[Site]:
     found: dict[Operator, Site] = {}
     for name, module in model.named_modules():
         here = [Site(name, module, value) for value in vars(module).values() if isinstance(value, Operator)]
-        if adapter := adapter_of(module):
-            for attribute, operator in adapter.each():
-                # The layer may have had another name when it was adapted. What follows that names a part.
-                part = operator.name.removeprefix(weight_name(adapter.name, attribute))
+        if patch := patch_of(module):
+            for attribute, operator in patch.each():
+                # The layer may have had another name when it was patched. What follows that names a part.
+                part = operator.weight.name.removeprefix(weight_name(patch.name, attribute))
                 here.append(Site(weight_name(name, attribute) + part, module, operator, attribute))
         for site in here:
             found.setdefault(site.operator, site)
     return list(found.values())
 
 
-def kind_of(module: nn.Module) -> type[Adapter] | None:
+def kind_of(module: nn.Module) -> type[Patch] | None:
     return next((kind for kind in KINDS if kind.weights(module)), None)
 
 
@@ -77,44 +80,46 @@ def examine(model: nn.Module, masks: Mapping[str, Any] | None) -> Findings:
             _examine_sparse(findings, module, given.get((module, "weight")))
         elif kind := kind_of(module):
             _examine(findings, kind, name, module, given, bypassed.get(module) or obstacle(kind, module))
-    # Children first: an attention module may need an adapter for its out_proj alone.
-    for name, module in reversed(list(model.named_modules())):
+    for name, module in model.named_modules():
         parent = _parent_kind(module)
-        if parent and not findings.adapters.get(module, adapter_of(module)) and not obstacle(parent, module):
-            layers = list(module.modules())[1:]
-            if any(findings.adapters.get(m, adapter_of(m)) or isinstance(m, SparseLinear) for m in layers):
-                findings.adapters[module] = parent(module, name, {})
+        if parent and not findings.patches.get(module, (None, None))[1] and not obstacle(parent, module):
+            # It has no pruned weight of its own, but must be kept from reading those of its layers.
+            inside = [m for m in module.modules() if m is not module and not _parent_kind(m)]
+            inside += [m for m in module.children() if findings.patches.get(m, (None, None))[1]]
+            needed = any(findings.is_patched(m) or isinstance(m, SparseLinear) for m in inside)
+            if needed or patch_of(module):
+                findings.patches[module] = parent.of(module, name), {} if needed else None
+    _list_the_rest(findings, model)
     return findings
 
 
-def obstacle(kind: type[Adapter], module: nn.Module) -> str:
+def obstacle(kind: type[Patch], module: nn.Module) -> str:
     """Why `kind` cannot stand in for the module's `forward`, if so."""
     owner = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
     if not kind.stands_for(owner):
         return f"{owner.__name__} has its own forward"
-    if "forward" in vars(module) and adapter_of(module) is None:
+    if not is_patchable(module):
         return "its forward has been replaced"
     return kind.obstacle(module)
 
 
 def pruned_mask(module: nn.Module, attribute: str, weight: Tensor) -> Mask | None:
     """The mask that a pruning tool has left, or that of the weight's zeros if there are enough."""
-    left = derived.tool_mask(module, attribute)
+    left = pruning_tools.tool_mask(module, attribute)
     if left is not None:
         return Mask.from_nonzeros(left.detach().expand_as(weight))
-    most = (1 - LEAST_SPARSITY) * weight.numel() + 1  # a tool that prunes 30% may round its count down
-    return Mask.from_nonzeros(weight) if 0 < nonzeros(weight) < min(most, weight.numel()) else None
+    return Mask.from_nonzeros(weight) if is_pruned(weight) else None
 
 
-def _parent_kind(module: nn.Module) -> type[Adapter] | None:
+def _parent_kind(module: nn.Module) -> type[Patch] | None:
     if isinstance(module, nn.MultiheadAttention):
-        return AttentionAdapter
-    return EncoderLayerAdapter if isinstance(module, nn.TransformerEncoderLayer) else None
+        return AttentionPatch
+    return EncoderLayerPatch if isinstance(module, nn.TransformerEncoderLayer) else None
 
 
 def _bypassed(parent: nn.Module) -> dict[nn.Module, str]:
-    """The layers that a fused path may read, and that no adapter can keep it from reading."""
-    if isinstance(parent, nn.TransformerEncoderLayer) and (why := obstacle(EncoderLayerAdapter, parent)):
+    """The layers that a fused path may read, and that no patch can keep it from reading."""
+    if isinstance(parent, nn.TransformerEncoderLayer) and (why := obstacle(EncoderLayerPatch, parent)):
         return dict.fromkeys(parent.modules(), f"its encoder layer reads the weight itself, and {why}")
     return {}
 
@@ -141,8 +146,8 @@ def _by_weight(model: nn.Module, masks: Mapping[str, Any] | None) -> Given:
                 kind_name = type(modules[name]).__name__
                 raise ValueError(f"masks names {name!r}, a {kind_name}, which takes no weight mask{hint}")
             raise ValueError(f"masks names {name!r}, which is no module of the model{hint}")
-        weight = derived.effective_weight(*weights[name])
-        if not has_memory(weight):
+        weight = pruning_tools.effective_weight(*weights[name])
+        if not (has_memory(weight) or (weight.is_meta and patch_of(weights[name][0]))):
             raise ValueError(f"masks names {name!r}, whose weight is not an ordinary tensor with values")
         checked = weight_mask_of(mask, weight, f"masks[{name!r}]")
         if found.setdefault(weights[name], checked) != checked:
@@ -154,39 +159,54 @@ def _examine_sparse(findings: Findings, module: SparseLinear | SparseConv2d, giv
     if (operator := module.operator) is None:
         return
     stale = isinstance(module, SparseConv2d) and module.is_reconfigured
-    if given is not None or operator.given:
-        wanted = operator.mask if given is None else given
-        if stale or (operator.mask, operator.given) != (wanted, True):
+    if given is not None or operator.weight.imposed:
+        wanted = operator.weight.stored_mask if given is None else given
+        if stale or (operator.weight.stored_mask, operator.weight.imposed) != (wanted, True):
             findings.masks[module] = wanted
-    elif has_memory(module.weight) and (stale or zeros_mask(module.weight) != operator.mask):
+    elif has_memory(module.weight) and (stale or zeros_mask(module.weight) != operator.weight.stored_mask):
         findings.masks[module] = None
 
 
 def _examine(
-    findings: Findings, kind: type[Adapter], name: str, module: nn.Module, masks: Given, blocked: str
+    findings: Findings, kind: type[Patch], name: str, module: nn.Module, masks: Given, blocked: str
 ) -> None:
-    earlier = adapter_of(module) or kind(module, name, {})
-    operators: dict[str, Any] = {}
+    patch, operators = kind.of(module, name), {}
     for attribute in kind.weights(module):
-        given = masks.get((module, attribute))
-        before: list[WeightOperator] = earlier.operators.get(attribute, [])
-        if given is None and before and before[0].given:
+        given, label = masks.get((module, attribute)), weight_name(name, attribute)
+        before = patch.operators.get(attribute, [])
+        weight = pruning_tools.effective_weight(module, attribute)
+        if given is None and before and (before[0].weight.imposed or weight.is_meta):
             # Rebuilt, in case a convolution's settings have changed. A stacked weight has none.
-            operators[attribute] = earlier.rebuilt(attribute, before[0].mask) if len(before) == 1 else before
-            continue
-        weight = derived.effective_weight(module, attribute)
-        if not has_memory(weight) or not weight.numel():
-            continue
-        mask = given or pruned_mask(module, attribute, weight)
-        if mask is None:
-            continue
-        why = blocked or ("" if weight.is_floating_point() else f"its weight is {weight.dtype}")
-        label = weight_name(name, attribute)
-        if why and given is not None and (Mask.from_nonzeros(weight) | given).nnz > given.nnz:
-            raise ValueError(f"masks[{label!r}] covers non-zero weights, and cannot be applied: {why}")
-        if why:
-            findings.skipped[label] = (mask.sparsity, why)
-        else:
-            operators[attribute] = earlier.rebuilt(attribute, mask, given is not None)
-    if operators or adapter_of(module):
-        findings.adapters[module] = kind(module, earlier.name, operators) if operators else None
+            own = before[0].weight
+            operators[attribute] = (
+                patch.rebuilt(attribute, own.stored_mask, own.imposed) if len(before) == 1 else before
+            )
+        elif given is None and not (
+            has_memory(weight) and weight.is_floating_point() and weight.itemsize > 1
+        ):
+            for _, sparsity, why in unserved(module, [attribute]):
+                findings.skipped[label] = sparsity, why
+        elif mask := given or pruned_mask(module, attribute, weight):
+            why = blocked or ("" if weight.is_floating_point() else f"its weight is {weight.dtype}")
+            if why and given is not None and (Mask.from_nonzeros(weight) | given).nnz > given.nnz:
+                raise ValueError(f"masks[{label!r}] covers non-zero weights, and cannot be applied: {why}")
+            if why:
+                findings.skipped[label] = (mask.sparsity, why)
+            elif weight.numel():
+                operators[attribute] = patch.rebuilt(attribute, mask, given is not None)
+    if operators or patch.is_on:
+        findings.patches[module] = patch, operators or None
+
+
+def _list_the_rest(findings: Findings, model: nn.Module) -> None:
+    """The pruned weights of other kinds of module. One that is tied to a linear layer's is that layer's."""
+    modules = dict(model.named_modules())
+    known = {
+        name: m for name, m in modules.items() if kind_of(m) or isinstance(vars(m).get("operator"), Operator)
+    }
+    tied = {id(parameter) for module in known.values() for parameter in module.parameters(recurse=False)}
+    for name, module in modules.items():
+        if name not in known and not isinstance(module, SparseLinear):
+            for attribute, sparsity, why in unserved(module):
+                if id(module._parameters.get(attribute)) not in tied:
+                    findings.skipped[weight_name(name, attribute)] = sparsity, why

@@ -42,7 +42,7 @@ def use_sparse_attention(model: Any, mask: MaskLike) -> Any:
         raise ValueError(f"{name} does not let its attention implementation be changed")
     for layer, module in zip(layers, modules, strict=True):
         if earlier := layer._modules.get("sparse_attention"):
-            module.operator.succeed(earlier.operator)
+            module.operator.start_from(earlier.operator)
         layer.sparse_attention = module.train(layer.training)
     return model
 

@@ -1,72 +1,133 @@
-"""Running a model on its sample inputs without leaving a trace."""
+"""Running a model on its sample inputs without leaving a trace, on the model or on the inputs."""
 
 import contextlib
 import functools
 import random
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from sparta_tune.functional.slot import Slot, recording
-from sparta_tune.functional.weights import has_memory
-from sparta_tune.ops import Problem
-
-Calls = dict[Slot, dict[tuple[Problem, torch.device], int]]
-Weight = tuple[nn.Module, str]
-"""A layer and the name of its attribute."""
+from sparta_tune.model.snapshot import Snapshot
+from sparta_tune.torch_internals import map_tensors
 
 
-def runner(model: nn.Module, sample_inputs: Any) -> Callable[[], Any]:
-    """A function that runs the model once, on copies of the inputs, in case it writes to them."""
-    args: Any = ()
-    kwargs: Any = {}
-    if isinstance(sample_inputs, Tensor):
-        args = (sample_inputs,)
-    elif isinstance(sample_inputs, list | tuple):
-        args = tuple(sample_inputs)
-    elif isinstance(sample_inputs, Mapping):
-        kwargs = dict(sample_inputs)
-    elif callable(sample_inputs):
-        return lambda: sample_inputs(model)
-    else:
-        raise TypeError(
-            "sample_inputs must be a tensor, a list or tuple of arguments, a mapping of keyword arguments "
-            f"or a function that takes the model, not {type(sample_inputs).__name__}"
-        )
+class Sample:
+    """Inside `with sample.undisturbed()`, each `sample.run()` starts from the same state."""
 
-    def run() -> Any:
-        # A tensor that is passed twice stays one tensor: nn.MultiheadAttention looks for that.
-        own_args, own_kwargs = tree_map_only(Tensor, functools.cache(torch.clone), (args, kwargs))
-        return model(*own_args, **own_kwargs)
+    def __init__(self, model: nn.Module, inputs: Any) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        self.model, self.seconds = model, 0.0
+        """How long the last run took."""
+        self._function: Callable[[nn.Module], Any] | None = None
+        self._arguments: tuple[tuple[Any, ...], dict[str, Any]] = (), {}
+        if isinstance(inputs, Tensor | list | tuple):
+            self._arguments = (inputs,) if isinstance(inputs, Tensor) else tuple(inputs), {}
+        elif isinstance(inputs, Mapping):
+            self._arguments = (), dict(inputs)
+        elif callable(inputs):
+            self._function = inputs
+        else:
+            raise TypeError(
+                "sample_inputs must be a tensor, a list or tuple of arguments, a mapping of keyword "
+                f"arguments or a function that takes the model, not {type(inputs).__name__}"
+            )
+        self._inputs: Snapshot | None = None
+        self._reset: Callable[[], None] = lambda: None
+        self._gpus: list[int] = []
 
-    return run
+    def run(self) -> Any:
+        """The model's output, with its own copies of the tensors."""
+        with contextlib.ExitStack() as stack:
+            if self._inputs is None:
+                self._inputs = Snapshot()
+                self._inputs.add(self._arguments)
+                if self._function:
+                    stack.enter_context(_noting_arguments(self.model, self._inputs))
+            stack.callback(self._reset)
+            stack.callback(self._inputs.restore)
+            # A tensor that is passed twice stays one tensor: nn.MultiheadAttention looks for that.
+            args, kwargs = map_tensors(functools.cache(torch.clone), self._arguments)
+            start = self.clock()
+            output = self._function(self.model) if self._function else self.model(*args, **kwargs)
+            self.seconds = self.clock() - start
+            return [leaf.detach().clone() for leaf in _tensors_in(output)]
+
+    def clock(self) -> float:
+        """Seconds, once the model's GPUs have caught up."""
+        for gpu in self._gpus:
+            torch.cuda.synchronize(gpu)
+        return time.perf_counter()
+
+    @contextlib.contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        """Without gradients; afterwards, buffers, modes and random states are as they were."""
+        model, buffers, outer = self.model, Snapshot(), self._reset
+        modes = [(module, module.training) for module in model.modules()]
+        for module, _ in modes:
+            buffers.add(module._buffers)
+        self._gpus = sorted({t.device.index for t in (*model.parameters(), *model.buffers()) if t.is_cuda})
+        python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        gpus = {gpu: torch.cuda.get_rng_state(gpu) for gpu in self._gpus}
+
+        def reset(thorough: bool = False) -> None:
+            random.setstate(python)
+            np.random.set_state(numpy)
+            torch.set_rng_state(cpu)
+            for gpu, state in gpus.items():
+                torch.cuda.set_rng_state(state, gpu)
+            for module, training in modes:
+                vars(module)["training"] = training
+            buffers.restore(thorough)
+
+        self._reset = reset
+        try:
+            with torch.no_grad(), _eager():
+                yield
+        finally:
+            self._reset = outer
+            reset(thorough=True)
+
+
+def _tensors_in(output: Any) -> Iterator[Tensor]:
+    if isinstance(output, Tensor):
+        yield output
+    elif isinstance(output, Mapping | list | tuple):
+        for part in output.values() if isinstance(output, Mapping) else output:
+            yield from _tensors_in(part)
+    elif hasattr(output, "__dataclass_fields__"):
+        yield from _tensors_in([getattr(output, name) for name in output.__dataclass_fields__])
 
 
 @contextlib.contextmanager
-def undisturbed(model: nn.Module) -> Iterator[None]:
-    """Without gradients; afterwards, buffers, modes and random states are as they were."""
-    modules = [(module, module.training, dict(module._buffers)) for module in model.modules()]
-    values = [(b, b.clone()) for b in model.buffers() if has_memory(b)]
-    gpus = {t.device.index for t in (*model.parameters(), *model.buffers()) if t.is_cuda}
-    states = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=sorted(gpus)), torch.no_grad(), _eager():
-            yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        for module, training, buffers in modules:
-            module.training = training
-            module._buffers.update(buffers)
-        for buffer, value in values:
-            if not torch.equal(buffer, value):
-                with torch.inference_mode(buffer.is_inference()):
-                    buffer.data = buffer.data.copy_(value) if buffer.shape == value.shape else value
+def _noting_arguments(model: nn.Module, inputs: Snapshot) -> Iterator[None]:
+    """Adds to `inputs` whatever a function passes to the model, or to one of its parts."""
+    depth = 0
+
+    def before(module: nn.Module, args: Any, kwargs: Any) -> None:
+        nonlocal depth
+        for argument in () if depth else (*args, *kwargs.values()):
+            inputs.add(argument)
+        depth += 1
+
+    def after(*_: Any) -> None:
+        nonlocal depth
+        depth -= 1
+
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            # Torch's own layers change no argument but a tensor, and a hook would stop their fused paths.
+            if not type(module).forward.__module__.startswith("torch.") and not isinstance(
+                module, torch.jit.ScriptModule
+            ):
+                stack.enter_context(module.register_forward_pre_hook(before, prepend=True, with_kwargs=True))
+                stack.enter_context(module.register_forward_hook(after, always_call=True))
+        yield
 
 
 def _eager() -> contextlib.AbstractContextManager[Any]:
@@ -76,60 +137,3 @@ def _eager() -> contextlib.AbstractContextManager[Any]:
         if "torch._dynamo" in sys.modules
         else contextlib.nullcontext()
     )
-
-
-def record(model: nn.Module, run: Callable[[], Any], backward: bool) -> Calls:
-    """The problems that each slot meets in one run, and how often."""
-    calls: Calls = {}
-    recording.calls, recording.backward = calls, backward
-    try:
-        with undisturbed(model):
-            run()
-    except Exception as error:
-        hint = "; they run without gradients, even with backward=True" if "require grad" in str(error) else ""
-        cause = f"{type(error).__name__}: {error}{hint}"
-        raise ValueError(f"the model rejected sample_inputs: {cause}") from error
-    finally:
-        recording.calls, recording.backward = None, False
-    return calls
-
-
-@contextlib.contextmanager
-def outside_readers(weights: list[Weight]) -> Iterator[set[Weight]]:
-    """Collects the weights that other code computes with. Reading a dtype or a shape does not count."""
-    found: set[Weight] = set()
-    originals = {layer: layer._parameters for layer, _ in weights}
-    for layer in originals:
-        spies = {name: _spy((layer, name), found) for owner, name in weights if owner is layer}
-        layer._parameters = _Watched(layer._parameters, spies)
-    try:
-        yield found
-    finally:
-        for layer, parameters in originals.items():
-            layer._parameters = parameters
-
-
-def _spy(weight: Weight, found: set[Weight]) -> type[Tensor]:
-    class Spy(Tensor):
-        @classmethod
-        def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            with torch._C.DisableTorchFunctionSubclass():
-                result = func(*args, **(kwargs or {}))
-            if any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
-                found.update(type(t).watched for t in tree_leaves((args, kwargs)) if hasattr(t, "watched"))
-            return result
-
-    Spy.watched = weight  # type: ignore[attr-defined]
-    return Spy
-
-
-class _Watched(dict[str, Any]):
-    """An attribute lookup goes through `[]`. An adapter uses `get`, and so sees the real weight."""
-
-    def __init__(self, parameters: dict[str, Any], spies: dict[str, type[Tensor]]) -> None:
-        super().__init__(parameters)
-        self._spies = spies
-
-    def __getitem__(self, name: str) -> Any:
-        value = super().__getitem__(name)
-        return value.as_subclass(self._spies[name]) if name in self._spies else value

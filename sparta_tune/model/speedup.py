@@ -5,10 +5,7 @@ import statistics
 import time
 from collections.abc import Iterator
 
-import torch
-
-from sparta_tune.functional.slot import recording
-from sparta_tune.model import sample
+from sparta_tune.model.patch import patch_of
 from sparta_tune.model.survey import Survey
 
 _SECONDS = 1.0
@@ -19,7 +16,7 @@ def measure_speedup(survey: Survey, seconds_left: float) -> float:
     """Dense time over tuned time: the two in turn, each after a warm-up, by their medians."""
     start = time.monotonic()
     dense, tuned = [], []
-    with sample.undisturbed(survey.model):
+    with survey.sample.undisturbed():
         for done in range(_MOST_ROUNDS):
             with _untuned(survey):
                 dense.append(_seconds(survey))
@@ -32,20 +29,16 @@ def measure_speedup(survey: Survey, seconds_left: float) -> float:
 
 @contextlib.contextmanager
 def _untuned(survey: Survey) -> Iterator[None]:
-    adapters = survey.adapters
     with contextlib.ExitStack() as stack:
-        for adapter in adapters:
-            adapter.detach()
-            stack.callback(adapter.attach)
-        recording.dense = True
-        stack.callback(setattr, recording, "dense", False)
+        for patch in filter(None, map(patch_of, survey.model.modules())):
+            stack.callback(patch.switch, patch.operators)
+            patch.switch(None)
+        for slot in (slot for site in survey.sites for slot in site.operator.slots):
+            stack.callback(slot.set_bindings, slot.bindings)
+            slot.set_bindings(())
         yield
 
 
 def _seconds(survey: Survey) -> float:
-    gpus = {task.device for task in survey.tasks if task.device.type == "cuda"}
-    start = time.perf_counter()
-    survey.run()
-    for gpu in gpus:
-        torch.cuda.synchronize(gpu)
-    return time.perf_counter() - start
+    survey.sample.run()
+    return survey.sample.seconds

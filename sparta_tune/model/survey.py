@@ -1,4 +1,4 @@
-"""Adapting a model's pruned layers, and listing the problems that its sample inputs pose."""
+"""Patching a model's pruned layers, and listing the problems that its sample inputs pose."""
 
 import functools
 import numbers
@@ -9,14 +9,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from sparta_tune.functional.linear import LinearOperator
-from sparta_tune.functional.slot import Slot, allows_tf32
-from sparta_tune.functional.weights import WeightOperator
-from sparta_tune.model import discovery, sample
-from sparta_tune.model.adapters import Adapter, adapter_of
-from sparta_tune.model.readers import read_by_parents
+from sparta_tune.model import discovery
 from sparta_tune.model.report import LayerReport
+from sparta_tune.model.sample import Sample
+from sparta_tune.model.weight_reads import read_by_parents, read_in_a_run
 from sparta_tune.ops import Problem, all_ops
+from sparta_tune.runtime.dispatch import Slot, allows_tf32
+from sparta_tune.runtime.layer import Layer
+from sparta_tune.runtime.linear import Linear
+from sparta_tune.runtime.recording import Calls, recording
+from sparta_tune.runtime.tensors import has_memory
 
 _NEVER_CALLED = "the sample inputs never called it; its parent may read its weight directly"
 
@@ -50,35 +52,29 @@ class Survey:
     def __init__(
         self, model: nn.Module, sample_inputs: Any, masks: Mapping[str, Any] | None, rows: Any, backward: bool
     ) -> None:
-        self.model = require_module(model)
-        self.run = sample.runner(model, sample_inputs)
+        self.model, self.sample = model, Sample(model, sample_inputs)
         self.tasks: list[Task] = []
-        self.idle: list[LayerReport] = []
+        self.untuned: list[LayerReport] = []
         """Pruned layers that pose no problem to tune, each with its reason."""
         self._undo: list[Callable[[], None]] = []
         extra_rows = _row_counts(rows)
-        with sample.undisturbed(model):
-            findings = discovery.examine(model, masks)
         try:
-            self._apply(findings)
-            sites = discovery.sites(model)
-            calls = self._record(sites, backward)
-            # For other operators a row is a whole item of the batch, so one count cannot suit both.
-            linear = [site for site in sites if isinstance(site.operator, LinearOperator)]
-            with sample.undisturbed(model):
-                for site in sites:
-                    wanted = not linear or isinstance(site.operator, LinearOperator)
+            with self.sample.undisturbed():
+                findings = discovery.examine(model, masks)
+                self._apply(findings)
+                self.sites = discovery.sites(model)
+                calls = self._record(backward)
+                # For other operators a row is a whole item of the batch, so one count cannot suit both.
+                has_linear = any(isinstance(site.operator, Linear) for site in self.sites)
+                for site in self.sites:
+                    wanted = not has_linear or isinstance(site.operator, Linear)
                     self._list(site, calls, extra_rows if wanted else [], backward)
         except BaseException:
             self.undo()
             raise
-        self.idle += [
+        self.untuned += [
             LayerReport(n, None, "forward", s, reason=why) for n, (s, why) in findings.skipped.items()
         ]
-
-    @property
-    def adapters(self) -> list[Adapter]:
-        return [adapter for module in self.model.modules() if (adapter := adapter_of(module))]
 
     def undo(self) -> None:
         while self._undo:
@@ -86,55 +82,55 @@ class Survey:
 
     def settle(self) -> None:
         """Pack the weights for the winners that are bound."""
-        with sample.undisturbed(self.model):
-            for site in discovery.sites(self.model):
-                if isinstance(site.operator, WeightOperator):
+        with self.sample.undisturbed():
+            for site in self.sites:
+                if isinstance(site.operator, Layer):
                     site.operator.pack(site.weight)
 
     def _apply(self, findings: discovery.Findings) -> None:
-        for module, adapter in findings.adapters.items():
-            if earlier := adapter_of(module):
-                earlier.detach()
-                self._undo.append(earlier.attach)
-            if adapter:
-                adapter.attach()
-                self._undo.append(adapter.detach)
+        for patch, operators in findings.patches.values():
+            self._undo.append(functools.partial(patch.switch, patch.operators if patch.is_on else None))
+            patch.switch(operators)
         for layer, mask in findings.masks.items():
             self._undo.append(functools.partial(setattr, layer, "operator", layer.operator))
             layer.set_mask(mask)
 
-    def _record(self, sites: list[discovery.Site], backward: bool) -> sample.Calls:
-        hiding = {}
-        with sample.undisturbed(self.model):
-            for site in sites:
-                operator = site.operator
-                if (
-                    isinstance(operator, WeightOperator)
-                    and operator.given
-                    and not operator.conforms(site.weight)
-                ):
-                    hiding[site.module, site.attribute] = site.name.partition("[")[0]
-        with sample.outside_readers(list(hiding)) as bypassed:
-            calls = sample.record(self.model, self.run, backward)
+    def _record(self, backward: bool) -> Calls:
+        hiding = {
+            (site.module, site.attribute): site.name.partition("[")[0]
+            for site in self.sites
+            if isinstance(site.operator, Layer) and site.operator.weight.imposed
+            if has_memory(weight := site.weight) and not site.operator.weight.conforms(weight)
+        }
+        operators = [site.operator for site in self.sites]
+        with read_in_a_run(list(hiding)) as bypassed, recording(operators, backward) as calls:
+            try:
+                self.sample.run()
+            except Exception as error:
+                hint = "; they run without gradients, even with backward=True" * (
+                    "require grad" in str(error)
+                )
+                cause = f"{type(error).__name__}: {error}{hint}"
+                raise ValueError(f"the model rejected sample_inputs: {cause}") from error
         # A weight that a tool computes is no parameter to spy on, so the parents' code must tell.
         if computed := [(layer, name) for layer, name in hiding if name not in layer._parameters]:
             read = read_by_parents(self.model, except_torch=True)
             bypassed.update(weight for weight in computed if weight[0] in read)
-        for weight, name in hiding.items():
-            if weight in bypassed:
+        for place, name in hiding.items():
+            if place in bypassed:
                 raise ValueError(
                     f"masks[{name!r}] covers non-zero weights, but the model reads that weight itself and "
                     "would bypass the mask; set those weights to zero instead"
                 )
         return calls
 
-    def _list(self, site: discovery.Site, calls: sample.Calls, rows: list[int], backward: bool) -> None:
+    def _list(self, site: discovery.Site, calls: Calls, rows: list[int], backward: bool) -> None:
         name, operator = site.name, site.operator
         before, note, unserved = len(self.tasks), "", ""
-        seen = {slot: calls.get(slot, {}) for slot in operator.slots}
-        if rows and isinstance(operator, LinearOperator) and not seen[operator.spmm]:
+        seen: dict[Slot, Mapping[Any, int]] = {slot: calls.get(slot, {}) for slot in operator.slots}
+        if rows and isinstance(operator, Linear) and not seen[operator.slot] and has_memory(site.weight):
             note, dtype, device = _NEVER_CALLED, site.weight.dtype, site.weight.device
-            for slot in [operator.spmm, *([operator.input_grad, operator.weight_grad] if backward else [])]:
+            for slot in [operator.slot, *([operator.input_grad, operator.weight_grad] if backward else [])]:
                 problem = Problem(slot.op, slot.mask, dtype, rows[0], (), allows_tf32(dtype, device))
                 seen[slot] = {(problem, device): 1}
         for slot, counts in seen.items():
@@ -150,7 +146,9 @@ class Survey:
             self.tasks += sorted(buckets.values(), key=lambda task: task.problem.rows)
         if len(self.tasks) == before:
             first, why = operator.slots[0], unserved or _NEVER_CALLED
-            self.idle.append(LayerReport(name, None, "forward", first.mask.sparsity, reason=why, op=first.op))
+            self.untuned.append(
+                LayerReport(name, None, "forward", first.mask.sparsity, reason=why, op=first.op)
+            )
 
 
 def require_module(model: Any) -> nn.Module:

@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor, nn
 
-from sparta_tune.functional.attention import MaskedAttention
 from sparta_tune.masks import Mask, MaskLike, as_mask
 from sparta_tune.nn.inputs import autocast, check_tensors, without_leading_ones
+from sparta_tune.runtime.attention import MaskedAttention
+from sparta_tune.torch_internals import assert_async
 
 
 class SparseAttention(nn.Module):
@@ -35,7 +36,7 @@ class SparseAttention(nn.Module):
         """Use `mask` from the next call on, in plain torch until `tune` runs again."""
         old = self.operator
         self._build(mask, old.scale)
-        self.operator.succeed(old)
+        self.operator.start_from(old)
 
     def _build(self, given: MaskLike, scale: float | None) -> None:
         whole = as_mask(given, what="SparseAttention's mask", allow_float=False)
@@ -104,7 +105,7 @@ def _checked_key_mask(key_mask: Tensor, k: Tensor) -> Tensor:
             f"but k of shape {tuple(k.shape)} needs ({batch}, {keys})"
         )
     if key_mask.dtype.is_signed:  # Unlike an `if`, this neither waits for a GPU nor breaks a graph.
-        torch._assert_async(
+        assert_async(
             (key_mask >= 0).all(),
             "SparseAttention: key_mask has negative values, as a mask that is added to the scores does; "
             "pass `key_mask == 0` (True means keep)",

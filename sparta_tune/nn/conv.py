@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn import functional
 
-from sparta_tune.functional.conv import MaskedConv2d
 from sparta_tune.masks import Mask
 from sparta_tune.nn.linear import chosen_mask, shared_weight, weight_and_bias
 from sparta_tune.ops.conv import Axis, Window
+from sparta_tune.runtime.conv import Conv2d
 
 _SETTINGS = (
     "in_channels",
@@ -31,7 +31,7 @@ def window_of(conv: Any, weight_shape: Sequence[int]) -> Window:
     return _geometry(conv, weight_shape)[0]
 
 
-def convolve(conv: Any, operator: MaskedConv2d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def convolve(conv: Any, operator: Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`conv`'s call. Its settings may have changed since the operator was made, as in a dilated backbone."""
     window, uneven = _geometry(conv, weight.shape)
     if conv.padding_mode != "zeros":
@@ -39,8 +39,8 @@ def convolve(conv: Any, operator: MaskedConv2d, x: Tensor, weight: Tensor, bias:
     elif uneven:
         x = functional.pad(x, uneven)
     if window != operator.window:
-        return window.convolve(x, operator.masked(weight), bias)
-    return operator.apply(x, weight, bias)
+        return window.convolve(x, operator.weight.operand(weight), bias)
+    return operator.call(x, weight, bias)
 
 
 def has_own_convolution(conv: Any) -> bool:
@@ -70,7 +70,7 @@ def _make_geometry(
     return Window(down, across, groups), uneven
 
 
-_kept_geometry = functools.cache(_make_geometry)
+_kept_geometry = functools.lru_cache(maxsize=1024)(_make_geometry)
 
 
 def _pair(setting: Any) -> Any:
@@ -87,7 +87,7 @@ class SparseConv2d(nn.Module):
 
     weight: nn.Parameter
     bias: nn.Parameter | None
-    operator: MaskedConv2d
+    operator: Conv2d
 
     def __init__(self, conv: nn.Conv2d, *, weight_mask: Any = None) -> None:
         super().__init__()
@@ -105,7 +105,7 @@ class SparseConv2d(nn.Module):
 
     @property
     def mask(self) -> Mask:
-        return self.operator.mask
+        return self.operator.weight.stored_mask
 
     def set_mask(self, mask: Any) -> None:
         """Replace the mask. The next call is right at once, and the next `tune` starts from the old winners.
@@ -114,23 +114,20 @@ class SparseConv2d(nn.Module):
         """
         found = chosen_mask(mask, self.weight, self._pruned)
         window = window_of(self, found.shape)
-        operator = MaskedConv2d(found, window, given=mask is not None, name="a SparseConv2d")
+        operator = Conv2d(found, window, imposed=mask is not None, name="a SparseConv2d")
         if "operator" in vars(self):
-            operator.succeed(self.operator)
+            operator.start_from(self.operator)
         self.operator = operator
+        operator.weight.is_readable_as_is(self.weight)  # a later non-zero outside is then known to be new
 
     @property
     def is_reconfigured(self) -> bool:
         """Whether a setting, such as the stride, has changed since the mask was set."""
-        return self.operator.window != window_of(self, self.operator.stored_shape)
+        return self.operator.window != window_of(self, self.operator.weight.shape)
 
     def forward(self, input: Tensor) -> Tensor:
         return convolve(self, self.operator, input, *weight_and_bias(self))
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        self.operator.watcher.forget()  # weights made under inference mode have no version counter
-
     def extra_repr(self) -> str:
         settings = ", ".join(f"{name}={getattr(self, name)}" for name in _SETTINGS[:-1])
-        return f"{settings}, bias={self.bias is not None}, {self.operator.conv2d.mask.sparsity:.1%} sparse"
+        return f"{settings}, bias={self.bias is not None}, {self.operator.weight.mask.sparsity:.1%} sparse"

@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sparta_tune.functional.csr import CsrOperator
 from sparta_tune.masks import Mask
 from sparta_tune.nn.linear import weight_and_bias
+from sparta_tune.runtime.linear import Linear
+from sparta_tune.runtime.storage import Csr
+from sparta_tune.runtime.weight import SparseWeight
 
 PATTERN_KEYS = ("header", "crow_indices", "col_indices")
 """What a state_dict holds besides `weight` and `bias`. The header is the format, out and in."""
@@ -70,19 +72,19 @@ class CsrLinear(nn.Module):
             bias = bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias.detach().clone())
         self.weight = values
         self.register_parameter("bias", bias)
-        self._set_pattern(CsrOperator(mask))
+        self._set_pattern(_operator(mask))
 
-    def _set_pattern(self, operator: CsrOperator) -> None:
+    def _set_pattern(self, operator: Linear) -> None:
         self.operator = operator
         # DistributedDataParallel copies values and buffers from rank 0, but cannot copy a pattern.
-        self._digest = int(operator.mask.digest[:15], 16)
+        self._digest = int(operator.weight.mask.digest[:15], 16)
         with torch.inference_mode(False):
             self.register_buffer("_fingerprint", torch.tensor(self._digest, device=self.weight.device), False)
         self._ranks_agree = False
 
     @property
     def mask(self) -> Mask:
-        return self.operator.mask
+        return self.operator.weight.mask
 
     @property
     def nnz(self) -> int:
@@ -100,7 +102,7 @@ class CsrLinear(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         if self.training and not torch.compiler.is_compiling() and not self._ranks_agree:
             self._compare_ranks()
-        return self.operator.apply(input, *weight_and_bias(self))
+        return self.operator.call(input, *weight_and_bias(self))
 
     def _compare_ranks(self) -> None:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -150,13 +152,12 @@ class CsrLinear(nn.Module):
         others = {key: value for key, value in state.items() if key not in keys}
         super()._load_from_state_dict(others, prefix, metadata, strict, missing, unexpected, errors)
         self._set_pattern(self.operator)
-        self.operator.watcher.forget()
 
     def _take_pattern(self, mask: Mask) -> None:
         if mask == self.mask:
             return
-        operator = CsrOperator(mask)
-        operator.succeed(self.operator)
+        operator = _operator(mask)
+        operator.start_from(self.operator)
         self.operator = operator
         # The parameter keeps its identity, for an optimizer that holds it. Autograd forgets its old length
         # only when its dtype changes.
@@ -164,6 +165,10 @@ class CsrLinear(nn.Module):
         weight.grad = None
         weight.data = values.new_empty(0, dtype=torch.complex64)
         weight.data = values
+
+
+def _operator(mask: Mask) -> Linear:
+    return Linear(SparseWeight(mask, Csr((mask.nnz,)), imposed=True, name="a CsrLinear"))
 
 
 def read_pattern(state: Mapping[str, Any], prefix: str, shape: tuple[int, ...], has_bias: bool) -> Mask:

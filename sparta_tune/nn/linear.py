@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparta_tune.functional.linear import MaskedLinear
-from sparta_tune.functional.weights import has_memory
 from sparta_tune.masks import Mask, as_mask
 from sparta_tune.nn.matmul import SparseMatMul
+from sparta_tune.runtime.linear import Linear
 from sparta_tune.sparsify.layers import is_conv1d
 
 _HOOK: Any = "sparta_tune"
@@ -79,14 +78,14 @@ class SparseLinear(nn.Module):
                 f"SparseLinear takes one mask, but got {self.masked} and a layer that is being pruned"
             )
         self._pruned = kept
-        self.operator: MaskedLinear | None = None
+        self.operator: Linear | None = None
         self.matmul: SparseMatMul | None = None
         self.set_mask(mask if mask is not None else kept)
         self.train(linear.training)
 
     @property
     def mask(self) -> Mask:
-        return self.operator.mask if self.operator else self._activation_mask
+        return self.operator.weight.stored_mask if self.operator else self._activation_mask
 
     def set_mask(self, mask: Any) -> None:
         """Replace the mask. The next call is right at once, and the next `tune` starts from the old winners.
@@ -114,13 +113,13 @@ class SparseLinear(nn.Module):
 
     def _set_weight_mask(self, mask: Any) -> None:
         found = chosen_mask(mask, self.weight, self._pruned)
-        operator = MaskedLinear(
-            found, given=mask is not None, transposed=self.transposed, name="a SparseLinear"
+        operator = Linear.on_dense(
+            found, imposed=mask is not None, transposed=self.transposed, name="a SparseLinear"
         )
         if self.operator is not None:
-            operator.succeed(self.operator)
+            operator.start_from(self.operator)
         self.operator = operator
-        if operator.given and not (has_memory(self.weight) and operator.conforms(self.weight)):
+        if not operator.weight.is_readable_as_is(self.weight):
             self._forward_pre_hooks[_HOOK] = _stay_unfused
 
     def forward(self, input: Tensor) -> Tensor:
@@ -141,11 +140,6 @@ class SparseLinear(nn.Module):
             return y
         bias = bias.to(y.dtype)
         return y + (bias if self.masked == "input_mask" else torch.where(self._kept, bias, 0))
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        if self.operator is not None:  # weights made under inference mode have no version counter
-            self.operator.watcher.forget()
 
     def extra_repr(self) -> str:
         return (

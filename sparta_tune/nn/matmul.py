@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sparta_tune.functional.matmul import SampledProduct, SparseProduct
-from sparta_tune.functional.operator import Operator
 from sparta_tune.masks import Mask, MaskLike, as_mask
 from sparta_tune.nn.inputs import autocast, check_masked, check_tensors, describe, without_leading_ones
 from sparta_tune.ops.matmul import flip
+from sparta_tune.runtime.matmul import SampledProduct, SparseProduct
+from sparta_tune.runtime.operator import Operator
 
 
 class SparseMatMul(nn.Module):
@@ -57,7 +57,7 @@ class SparseMatMul(nn.Module):
         """Put `mask` on the same tensor from the next call on, in plain torch until `tune` runs again."""
         old = self.operator
         self._build(mask)
-        self.operator.succeed(old)
+        self.operator.start_from(old)
 
     def _build(self, given: MaskLike) -> None:
         name = f"{self._masked}_mask"

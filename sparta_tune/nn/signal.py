@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from sparta_tune.functional.operator import is_transformed
 from sparta_tune.nn.linear import SparseLinear, require_linear
 from sparta_tune.sparsify import Algo, SignalSparsity
 from sparta_tune.sparsify.layers import is_conv1d
 from sparta_tune.sparsify.transforms import dct_parts, widen
+from sparta_tune.torch_internals import is_transformed
 
 
 class SignalLinear(nn.Module):

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from sparta_tune.functional.softmax import MaskedSoftmax
 from sparta_tune.masks import Mask, MaskLike, as_mask
 from sparta_tune.nn.inputs import check_masked, check_tensors, describe, is_autocast, without_leading_ones
+from sparta_tune.runtime.softmax import MaskedSoftmax
 
 _TEMPERATURES = 1e-30, 1e30
 """Kernels take its inverse as a float32."""
@@ -59,7 +59,7 @@ class SparseSoftmax(nn.Module):
         """Use `mask` from the next call on, in plain torch until `tune` runs again."""
         old = self.operator
         self._build(mask)
-        self.operator.succeed(old)
+        self.operator.start_from(old)
 
     def _build(self, given: MaskLike) -> None:
         self._mask = as_mask(given, what="SparseSoftmax's mask", allow_float=False)

@@ -8,7 +8,7 @@ from torch.nn.functional import linear
 from torch.nn.utils import parametrize, prune
 
 import sparta_tune
-from sparta_tune.functional.slot import Runner
+from sparta_tune.runtime.dispatch import Kernel
 from tests.model.winners import close, mlp, pruned, run_sparse, seed, tuned, with_twin
 
 X = torch.randn(8, 24, generator=torch.Generator().manual_seed(1))
@@ -64,8 +64,8 @@ def test_a_pruning_tools_weight_is_followed_through_training(make):
 def test_a_pruning_tools_weight_is_packed_once(make, monkeypatch):
     model, *_ = make()
     seed(model, X)
-    packs, pack = [], Runner.pack
-    monkeypatch.setattr(Runner, "pack", lambda *args: packs.append(1) or pack(*args))
+    packs, pack = [], Kernel.pack
+    monkeypatch.setattr(Kernel, "pack", lambda *args: packs.append(1) or pack(*args))
     assert sparta_tune.tune(model, X).speedup
     for grad in (True, False, True):
         with torch.set_grad_enabled(grad):

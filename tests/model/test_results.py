@@ -112,6 +112,7 @@ EDITS = {
 
 
 @BOTH
+@pytest.mark.filterwarnings("ignore:.*outside its given mask")
 @pytest.mark.parametrize("is_given", [False, True])
 @pytest.mark.parametrize("edit", EDITS)
 @torch.no_grad()

@@ -12,8 +12,8 @@ from torch.nn.functional import linear
 from torch.nn.utils import prune
 
 import sparta_tune
-from sparta_tune.functional import saved
 from sparta_tune.model.discovery import sites
+from sparta_tune.runtime import saved
 from sparta_tune.store import Winner
 from tests.model.winners import close, launches, mlp, pruned, run_sparse, tuned, with_twin
 
@@ -148,9 +148,8 @@ def test_opcheck(compressed):
     layer = pruned(nn.Linear(24, 40))
     tuned(layer, X, backward=True)
     layer = sparta_tune.compress(layer) if compressed else layer
-    tensors = [X.clone().requires_grad_(), layer.bias, layer.weight]
-    arguments = (sites(layer)[0].operator.handle, [True] * 3, tensors)
-    assert set(torch.library.opcheck(torch.ops.sparta_tune.forward, arguments).values()) == {"SUCCESS"}
+    arguments = sites(layer)[0].operator.id, X.clone().requires_grad_(), layer.weight, layer.bias, False
+    assert set(torch.library.opcheck(torch.ops.sparta_tune.linear, arguments).values()) == {"SUCCESS"}
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")

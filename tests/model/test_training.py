@@ -31,7 +31,7 @@ def test_backward_runs_sparse_kernels_and_equals_masked_dense():
     with launches() as counts:
         found = torch.autograd.grad(model(x).square().sum(), [x, *model.parameters()])
     assert counts["forward", "spmm"] == counts["backward", "spmm"] == 2
-    assert counts["backward", "weight_grad"] == 2 * sites(model)[0].operator.weight_grad.has_sparse
+    assert counts["backward", "weight_grad"] == 2 * sites(model)[0].operator.weight_grad.active
     close(found, torch.autograd.grad(mask_gradients(twin)(x).square().sum(), [x, *twin.parameters()]))
 
 
@@ -111,7 +111,7 @@ def test_set_mask_is_right_at_once_and_hands_its_winner_to_the_next_search():
     close(layer(X), linear(X, layer.weight * keep, layer.bias))
     pending.sum().backward()
     assert torch.equal(layer.weight.grad != 0, first)
-    assert [winner.config for winner in sites(layer)[0].operator.spmm.earlier] == [config]
+    assert [winner.config for winner in sites(layer)[0].operator.slot.earlier] == [config]
     tuned(layer, X)
     close(run_sparse(layer, X), linear(X, layer.weight * keep, layer.bias))
     with pytest.raises(ValueError, match=r"\(24, 40\).*\(40, 24\)"):
@@ -126,13 +126,6 @@ def test_checkpointing_frozen_weights_and_a_gradient_with_no_memory(reentrant):
     checkpoint(model, x, use_reentrant=reentrant).sum().backward()
     close(x.grad, *torch.autograd.grad(twin(x).sum(), x))
     assert not torch.autograd.grad(model(x).sgn().sum(), x)[0].any()
-
-
-def test_a_second_derivative_is_refused():
-    model, x = mlp(), X.clone().requires_grad_()
-    tuned(model, x)
-    with pytest.raises(NotImplementedError, match="no second derivative"):
-        torch.autograd.grad(model(x).sum(), x, create_graph=True)
 
 
 def test_torch_func_runs_through_plain_torch():

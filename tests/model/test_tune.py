@@ -128,7 +128,7 @@ def test_tuning_again_adds_winners_and_keeps_the_earlier_ones():
     tuned(model, X[:1], family="few_rows")
     for x in (X, X[:1]):
         close(run_sparse(model, x, kernels=2), twin(x))
-    assert {winner.family for winner in sites(model)[0].operator.spmm.winners} == {"unstructured", "few_rows"}
+    assert {winner.family for winner in sites(model)[0].operator.slot.winners} == {"unstructured", "few_rows"}
 
 
 def test_a_given_mask_outlives_a_later_call_without_it():
@@ -205,5 +205,6 @@ def test_packed_data_adds_at_most_40_percent_at_90():
     gc.collect()
     arrays = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    (runner,) = sites(layer)[0].operator.spmm.sparse_runners(x.dtype, x.device)
-    assert 0.2 < (arrays + runner.packed[1].nbytes) / layer.weight.nbytes <= 0.4
+    operator = sites(layer)[0].operator
+    packed = operator.weight.packed(operator.slot.bindings[0].kernel, layer.weight)
+    assert 0.2 < (arrays + packed.nbytes) / layer.weight.nbytes <= 0.4

@@ -46,30 +46,29 @@ def tuned(model, inputs, *, family=None, **options):
 @contextlib.contextmanager
 def launches():
     """Counts the sparse kernels that plans run, by `(direction, op)`, in any model that exists by now."""
-    from sparta_tune.functional.operator import _LIVE
+    from sparta_tune.runtime.library import operators
 
     counts = collections.Counter()
-    runners = {
-        runner: (slot.direction, slot.op)
-        for operator in list(_LIVE.values())
+    kernels = {
+        binding.kernel: (slot.direction, slot.op)
+        for operator in list(operators.values())
         for slot in operator.slots
-        for bound in slot._bound.values()
-        for *_, runner in bound.values()
-        if runner.family != "dense"
+        for binding in slot.bindings
+        if not binding.kernel.is_dense
     }
-    originals = {runner: runner.run for runner in runners}
-    for runner, run in originals.items():
+    originals = {kernel: kernel.run for kernel in kernels}
+    for kernel, run in originals.items():
 
-        def counted(*args, run=run, key=runners[runner]):
+        def counted(*args, run=run, key=kernels[kernel]):
             counts[key] += 1
             return run(*args)
 
-        runner.run = counted
+        kernel.run = counted
     try:
         yield counts
     finally:
-        for runner, run in originals.items():
-            runner.run = run
+        for kernel, run in originals.items():
+            kernel.run = run
 
 
 def run_sparse(model, *args, kernels=None, **kwargs):

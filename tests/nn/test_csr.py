@@ -89,7 +89,7 @@ def test_trains_with_small_optimizer_state_and_moves():
 def test_no_dense_copy_is_kept():
     layer = random_layer(0.5)
     close(layer(X.repeat(20, 1)), dense_result(layer, X.repeat(20, 1)))
-    assert [runner.packed[1] for runner in layer.operator.spmm._dense.values()] == [None]
+    assert not layer.operator.weight._derived.packed and layer.operator.weight._derived.masked is None
 
 
 @pytest.mark.parametrize("assign", [False, True])
@@ -145,7 +145,7 @@ def test_compress_keeps_winners_hooks_flags_and_given_masks():
     assert [type(model[i]) for i in (0, 2, 3)] == [CsrLinear] * 3 and not model[0].training
     assert [p.requires_grad for p in model[0].parameters()] == [False, True]
     close(run_sparse(model, X, kernels=3), -twin(X))
-    assert sites(model)[1].operator.input_grad.has_sparse
+    assert sites(model)[1].operator.input_grad.active
     handle.remove()
     sparta_tune.restore(model)
     close(run_sparse(model, X, kernels=0), twin(X))

@@ -13,9 +13,9 @@ from torch import nn
 from sparta_tune.backends import open_device
 from sparta_tune.backends.cpu import device as cpu
 from sparta_tune.families import families
-from sparta_tune.functional.slot import recording
 from sparta_tune.masks import Mask
 from sparta_tune.nn import SparseAttention, SparseMatMul, SparseSoftmax
+from sparta_tune.runtime.recording import recording
 from sparta_tune.store.winner import Winner
 from tests.conformance import harness
 from tests.nn.operators import (
@@ -47,12 +47,8 @@ def binary(source):
 
 def bound(module, name, *inputs):
     """The module, with family `name` on every slot that these inputs reach, forward and backward."""
-    recording.calls, recording.backward = (calls := {}), True
-    try:
-        with torch.no_grad():
-            module(*inputs)
-    finally:
-        recording.calls, recording.backward = None, False
+    with recording([module.operator], backward=True) as calls, torch.no_grad():
+        module(*inputs)
     assert set(calls) == set(module.operator.slots)
     for slot, seen in calls.items():
         for problem, device in seen:
@@ -93,7 +89,7 @@ def test_a_winner_serves_every_batch(name):
         for batch in (0, 1, 15, 17, 300):
             assert_matches(module, reference, *inputs(batch))
         for slot in module.operator.slots:
-            assert {runner.family for runner in slot._selected.values()} == {name}
+            assert {kernel.family for kernel in slot._choices.values()} == {name}
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -157,7 +153,7 @@ def test_key_masks_change_with_no_new_tuning(name):
         for key_mask in (torch.arange(70) < torch.tensor(lengths)[:, None], random_mask(3, 70)):
             ours = functools.partial(module, key_mask=key_mask)
             assert_matches(ours, functools.partial(masked_attention, mask=mask, key_mask=key_mask), q, k, v)
-    assert {runner.family for runner in module.operator.attend._selected.values()} == {name}
+    assert {kernel.family for kernel in module.operator.attend._choices.values()} == {name}
 
 
 @pytest.mark.parametrize("name", ATTENTION)

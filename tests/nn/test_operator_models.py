@@ -7,7 +7,6 @@ import pickle
 import pytest
 import torch
 from torch import nn
-from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import sparta_tune
@@ -50,7 +49,7 @@ def two_ways(size, density=0.3, stack=()):
 
 def families_run(model):
     slots = [slot for module in model.children() for slot in module.operator.slots]
-    return [{runner.family for runner in slot._selected.values()} for slot in slots]
+    return [{kernel.family for kernel in slot._choices.values()} for slot in slots]
 
 
 def test_a_softmax_is_tuned_by_itself():
@@ -116,9 +115,9 @@ OPERATORS = {
 @pytest.mark.parametrize("name", OPERATORS)
 def test_opcheck(name):
     module, shapes = OPERATORS[name]
-    tensors = [randn(*shape).requires_grad_() for shape in shapes if shape]
-    arguments = module.operator.handle, [shape is not None for shape in shapes], tensors
-    assert set(torch.library.opcheck(torch.ops.sparta_tune.forward, arguments).values()) == {"SUCCESS"}
+    tensors = [shape and randn(*shape).requires_grad_() for shape in shapes]
+    arguments = module.operator.id, *tensors, *[False] * module.operator.lowers
+    assert set(torch.library.opcheck(getattr(torch.ops.sparta_tune, name), arguments).values()) == {"SUCCESS"}
 
 
 def test_inference_mode_first_does_not_spoil_training():
@@ -128,24 +127,14 @@ def test_inference_mode_first_does_not_spoil_training():
     assert_matches(model, model.reference, x)
 
 
-def test_a_second_derivative_is_refused():
-    x = randn(1, 2, 17, 16).requires_grad_()
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        torch.autograd.grad(two_ways(17)(x).sum(), x, create_graph=True)
-
-
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 @torch.no_grad()
-def test_tracers_see_a_tuned_operator_or_are_refused():
+def test_tracers_see_a_tuned_operator_or_its_plain_form():
     module, x, other = SparseSoftmax(nn.Softmax(-1), MASK), randn(2, 5, 7), randn(2, 5, 7, seed=1)
     tuned(module, x)
     assert_close(run_sparse(make_fx(module)(x), other), masked_softmax(other, MASK))
-    with pytest.raises(NotImplementedError, match="forward-mode"), forward_ad.dual_level():
-        module(forward_ad.make_dual(x, other))
-    with pytest.raises(NotImplementedError, match="vmap"):
-        torch.vmap(module)(x)
-    with pytest.raises(NotImplementedError, match="cannot record"):
-        torch.jit.trace(module, x)
+    with pytest.warns(UserWarning, match="left behind"):
+        assert_close(run_sparse(torch.jit.trace(module, x), other, kernels=0), masked_softmax(other, MASK))
 
 
 def test_the_meta_device_gives_shapes():

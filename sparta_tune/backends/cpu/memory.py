@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch._C import _storage_address, _storage_Use_Count  # type: ignore[attr-defined]
+
+from sparta_tune.torch_internals import is_only_user
 
 _CPU = torch.device("cpu")
 _LEAST_RECYCLED, _MOST_RECYCLED = 4 << 20, 128 << 20
@@ -56,6 +57,6 @@ def _free_output(count: int, dtype: torch.dtype) -> Tensor | None:
     if _kept.output is None:
         return None
     flat, address = _kept.output
-    free = flat.numel() == count and flat.dtype is dtype and _storage_Use_Count(_storage_address(flat)) == 1
+    free = flat.numel() == count and flat.dtype is dtype and is_only_user(flat)
     # Data that has moved was resized, or is now shared with another process.
     return flat if free and flat.data_ptr() == address else None

@@ -1,12 +1,12 @@
 """The version on every pickled state, so that a later release can open it and an earlier one can say why not.
 
 A state holds plain values, masks, tensors, and objects that have such a state themselves. The import paths of
-their classes are part of the format.
+their classes are part of the format: `released_paths.py` maps those that have moved.
 """
 
 from typing import Any
 
-FORMAT = 1
+FORMAT = 2
 
 
 def versioned(**state: Any) -> dict[str, Any]:

@@ -1,24 +1,30 @@
-"""Telling from a model's code which layers have their `.weight` read by a parent.
+"""Telling which layers have their `.weight` read by other code: from a run, or from the model's bytecode.
 
-It reads bytecode, as `compress` has no inputs to run the model on, and errs towards yes.
+The bytecode serves where there are no inputs to run the model on, and errs towards yes.
 """
 
+import contextlib
 import dis
 import functools
 import inspect
 import itertools
 from collections.abc import Iterator
 from types import CodeType
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from sparta_tune.torch_internals import leaves, without_subclasses
+
+Weight = tuple[nn.Module, str]
+"""A layer and the name of its attribute."""
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _ANY = "*"
 """For a read through a variable or an index, which may be any of the parent's own layers."""
 
 
 def read_by_parents(model: nn.Module, *, except_torch: bool = False) -> set[nn.Module]:
-    """With `except_torch`, torch's own transformer modules do not count: their adapters call the layers."""
+    """With `except_torch`, torch's own transformer modules do not count: their patches call the layers."""
     found: set[nn.Module] = set()
     for parent in model.modules():
         cls: type = type(parent)
@@ -69,3 +75,44 @@ def _methods(cls: type, name: str) -> list[CodeType]:
     members = [vars(base)[name] for base in cls.__mro__ if name in vars(base) and base is not nn.Module]
     functions = [inspect.unwrap(m.fget if isinstance(m, property) and m.fget else m) for m in members]
     return [function.__code__ for function in functions if inspect.isfunction(function)]
+
+
+@contextlib.contextmanager
+def read_in_a_run(weights: list[Weight]) -> Iterator[set[Weight]]:
+    """Collects the weights that other code computes with. Reading a dtype or a shape does not count."""
+    found: set[Weight] = set()
+    originals = {layer: layer._parameters for layer, _ in weights}
+    for layer in originals:
+        spies = {name: _spy((layer, name), found) for owner, name in weights if owner is layer}
+        layer._parameters = _Watched(layer._parameters, spies)
+    try:
+        yield found
+    finally:
+        for layer, parameters in originals.items():
+            layer._parameters = parameters
+
+
+def _spy(weight: Weight, found: set[Weight]) -> type[Tensor]:
+    class Spy(Tensor):
+        @classmethod
+        def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            with without_subclasses():
+                result = func(*args, **(kwargs or {}))
+            if any(isinstance(leaf, Tensor) for leaf in leaves(result)):
+                found.update(type(t).watched for t in leaves((args, kwargs)) if hasattr(t, "watched"))
+            return result
+
+    Spy.watched = weight  # type: ignore[attr-defined]
+    return Spy
+
+
+class _Watched(dict[str, Any]):
+    """An attribute lookup goes through `[]`. A patch uses `get`, and so sees the real weight."""
+
+    def __init__(self, parameters: dict[str, Any], spies: dict[str, type[Tensor]]) -> None:
+        super().__init__(parameters)
+        self._spies = spies
+
+    def __getitem__(self, name: str) -> Any:
+        value = super().__getitem__(name)
+        return value.as_subclass(self._spies[name]) if name in self._spies else value

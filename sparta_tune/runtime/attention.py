@@ -6,34 +6,50 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparta_tune.functional.operator import Operator, Tensors
-from sparta_tune.functional.slot import Slot
 from sparta_tune.masks import Mask
 from sparta_tune.ops.attention import attention_params
 from sparta_tune.ops.bands import accumulator
+from sparta_tune.runtime.autograd import Tensors
+from sparta_tune.runtime.dense_forms import masked_softmax
+from sparta_tune.runtime.dispatch import Slot
+from sparta_tune.runtime.operator import Operator
 
 
 class MaskedAttention(Operator):
     """The `attention` primitive on `(q, k, v, key_mask)`, which all have the same batch."""
 
+    name, lowers = "attention", True
+
     def __init__(self, mask: Mask, scale: float | None) -> None:
-        super().__init__()
         self.scale = scale
         self.attend = Slot("attention", mask)
         self.attend_grad = Slot("attention_grad", mask, "backward")
+        self.register()
+
+    def settings(self) -> tuple[Any, ...]:
+        return (self.scale,)
+
+    def plain(self, *tensors: Any) -> Tensor:
+        q, k, v, key_mask = tensors
+        kept = self.whole.kept(q.device)
+        if key_mask is not None:
+            kept = kept & key_mask[:, None, None]
+            k, v = (torch.where(key_mask[:, None, :, None], t, 0) for t in (k, v))
+        k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
+        scores = (q @ k.mT).to(accumulator(q.dtype)) * self._scale(q)
+        return masked_softmax(scores, kept, -1).to(v.dtype) @ v
 
     def forward(self, *tensors: Any) -> Sequence[Tensor]:
-        q, k, v, key_mask = tensors
+        q, k, v, key_mask, *inference = tensors
         if not q.numel() or not v.numel():
             return [output.zero_() for output in self.fake(*tensors)]
         params = attention_params(q.shape[1], k.shape[1], q.shape[3], v.shape[3])
-        outputs: Sequence[Tensor] = self.attend(
-            params, len(q), q.contiguous(), *_padded(k, v, key_mask), _contiguous(key_mask), self._scale(q)
-        )
+        operands = q.contiguous(), *_padded(k, v, key_mask), _contiguous(key_mask), self._scale(q)
+        outputs: Sequence[Tensor] = self.attend(params, len(q), *operands, inference=any(inference))
         return outputs
 
     def fake(self, *tensors: Any) -> Sequence[Tensor]:
-        q, _, v, _ = tensors
+        q, _, v, *_ = tensors
         return q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(q.shape[:3], dtype=accumulator(q.dtype))
 
     def keep(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:

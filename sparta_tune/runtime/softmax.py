@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparta_tune.functional.operator import Operator, Tensors
-from sparta_tune.functional.slot import Slot
 from sparta_tune.masks import Mask
 from sparta_tune.ops.bands import accumulator
 from sparta_tune.ops.softmax import softmax_params
+from sparta_tune.runtime.autograd import Tensors
+from sparta_tune.runtime.dense_forms import Whole, masked_softmax
+from sparta_tune.runtime.dispatch import Slot
+from sparta_tune.runtime.operator import Operator
 
 
 @dataclass(frozen=True)
@@ -31,13 +33,27 @@ class MaskedSoftmax(Operator):
     `dim` is an axis of the uncompressed tensor, which has `extra_rank` more axes than `x`.
     """
 
+    name = "softmax"
+
     def __init__(self, mask: Mask, dim: int, scale: float, compressed: bool, extra_rank: int) -> None:
-        super().__init__()
         self.mask, self.dim, self.scale = mask, dim, scale
         self.compressed, self.extra_rank = compressed, extra_rank
         # A positive `dim` lands on a different axis of the mask for each rank of input.
         self._axes: dict[int, _Axis] = {}
         self._along(dim if -mask.ndim <= dim < 0 else -1)
+        self.register()
+
+    def register(self) -> None:
+        super().register()
+        self.whole = Whole(self.mask, self.compressed)
+
+    def settings(self) -> tuple[Any, ...]:
+        return self.mask.shape, self.dim, self.scale, self.compressed
+
+    def plain(self, *tensors: Any) -> Tensor:
+        x = self.whole.expand(tensors[0])
+        scaled = x.to(accumulator(x.dtype)) * self.scale
+        return self.whole.store(masked_softmax(scaled, self.whole.kept(x.device), self.dim)).to(x.dtype)
 
     @property
     def slots(self) -> list[Slot]:

@@ -1,4 +1,4 @@
-"""Adapters for torch's own transformer modules, which read their layers' weights and never call them."""
+"""Patches for torch's own transformer modules, which read their layers' weights and never call them."""
 
 import math
 from collections.abc import Sequence
@@ -6,35 +6,39 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.nn import functional
 
-from sparta_tune.functional.linear import MaskedLinear, nested_like, nested_rows
-from sparta_tune.functional.weights import WeightOperator
 from sparta_tune.masks import Mask
-from sparta_tune.model import derived
-from sparta_tune.model.adapters import Adapter, adapter_of
+from sparta_tune.model import pruning_tools
+from sparta_tune.model.patch import Operators, Patch, patch_of
 from sparta_tune.nn.linear import SparseLinear, weight_and_bias
+from sparta_tune.runtime.layer import Layer
+from sparta_tune.runtime.linear import Linear
+from sparta_tune.torch_internals import nested_like, nested_rows, nested_sizes
 
 _STACKED = "in_proj_weight"
+_FUSED = ("linear1", "linear2", "self_attn")
 _SEPARATE = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
 
 
-def _is_idle(module: Any) -> bool:
-    """Whether a fused dense kernel may read the weights in `module`, at any depth. None has a gradient."""
+def _is_bypassable(module: Any, x: Any = None) -> bool:
+    """Whether a fused dense kernel may read the weights in `module`, at any depth. None has a gradient.
+
+    With an input `x`, that also holds where every layer would run dense at its rows.
+    """
     if isinstance(module, SparseLinear):
-        return module.operator is not None and module.operator.is_idle(module.weight)
-    adapter = adapter_of(module)
-    if adapter is not None:
-        for attribute, operators in adapter.operators.items():
-            weight = getattr(module, attribute)
+        return module.operator is not None and module.operator.is_bypassable(module.weight, x)
+    if (patch := patch_of(module)) is not None:
+        for attribute, operators in patch.operators.items():
+            weight = getattr(module, attribute) if operators[0].weight.imposed else None
             for operator in operators:
-                if not (isinstance(operator, MaskedLinear) and operator.is_idle(weight)):
+                if not (isinstance(operator, Linear) and operator.is_bypassable(weight, x)):
                     return False
-    children = module._modules
-    return not children or all(_is_idle(child) for child in children.values() if child is not None)
+    return all(_is_bypassable(child, x) for child in module._modules.values() if child is not None)
 
 
-class AttentionAdapter(Adapter):
+class AttentionPatch(Patch):
     """For nn.MultiheadAttention. Query, key and value are projected apart, as their inputs may differ."""
 
     @staticmethod
@@ -47,16 +51,15 @@ class AttentionAdapter(Adapter):
     def stands_for(owner: type) -> bool:
         return owner is nn.MultiheadAttention
 
-    @staticmethod
-    def build(module: Any, attribute: str, mask: Mask, given: bool, name: str) -> Sequence[WeightOperator]:
+    def build(self, attribute: str, mask: Mask, imposed: bool, name: str) -> Sequence[Layer]:
         if attribute == _STACKED:
             height = mask.shape[0] // 3
             strips = [Mask(mask.strip(i * height, (i + 1) * height)) for i in range(3)]
             return [
-                MaskedLinear(strip, given=given, part=(i, 3), name=f"{name}[{'qkv'[i]}]")
+                Linear.on_dense(strip, imposed=imposed, part=(i, 3), name=f"{name}[{'qkv'[i]}]")
                 for i, strip in enumerate(strips)
             ]
-        return [MaskedLinear(mask, given=given, name=name)]
+        return [Linear.on_dense(mask, imposed=imposed, name=name)]
 
     def forward(
         self,
@@ -73,9 +76,11 @@ class AttentionAdapter(Adapter):
         if "parametrizations" in module._modules and torch.is_grad_enabled():
             self.follow_tools()
         options = (key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal)
-        if hook := derived.pruning_hook(module.out_proj, "weight"):
+        if not self.is_on:
+            return nn.MultiheadAttention.forward(module, query, key, value, *options)
+        if hook := pruning_tools.pruning_hook(module.out_proj, "weight"):
             hook(module.out_proj, ())  # out_proj is never called, so its weight would stay stale
-        if not torch.is_grad_enabled() and _is_idle(module):
+        if not torch.is_grad_enabled() and _is_bypassable(module, query if query is key is value else None):
             return nn.MultiheadAttention.forward(module, query, key, value, *options)
         if query.is_nested or key.is_nested or value.is_nested:
             masked = key_padding_mask is not None or attn_mask is not None
@@ -109,12 +114,12 @@ class AttentionAdapter(Adapter):
         bias = None if bias is None else bias.chunk(3)[index]
         if attribute not in self.operators:
             return functional.linear(x, weight.chunk(3)[index] if stacked else weight, bias)
-        operator: MaskedLinear = self.operators[attribute][index if stacked else 0]
-        return operator.apply(x, weight, bias)
+        operator: Linear = self.operators[attribute][index if stacked else 0]
+        return operator.call(x, weight, bias)
 
     def _project_out(self, x: Tensor) -> Tensor:
         layer = self.module.out_proj
-        if adapter_of(layer) or isinstance(layer, SparseLinear):
+        if patch_of(layer) or isinstance(layer, SparseLinear):
             y: Tensor = layer.forward(x)  # as in torch, its hooks do not run
             return y
         return functional.linear(x, layer.weight, layer.bias)
@@ -158,7 +163,7 @@ class AttentionAdapter(Adapter):
         return y.transpose(1, 2).flatten(2), weights
 
     def _attend_nested(self, x: Tensor, need_weights: bool, average: bool) -> tuple[Tensor, Tensor | None]:
-        rows, lengths = nested_rows(x), x._nested_tensor_size()[:, 0].tolist()
+        rows, lengths = nested_rows(x), nested_sizes(x)[:, 0].tolist()
         sequences = zip(*(self._project(i, rows)[None].split(lengths, 1) for i in range(3)), strict=True)
         found = [self._attend(q, k, v, None, False, need_weights) for q, k, v in sequences]
         y = nested_like(x, self._project_out(torch.cat([part for part, _ in found], 1)[0]))
@@ -186,44 +191,33 @@ def _to_add(name: str, mask: Tensor, shapes: Sequence[tuple[int, ...]], dtype: t
     return mask.to(dtype)
 
 
-class EncoderLayerAdapter(Adapter):
+class EncoderLayerPatch(Patch):
     """Switches off nn.TransformerEncoderLayer's fused path for as long as one of its layers must be called.
 
     `activation_relu_or_gelu` serves only to choose that path, so it is the switch. Threads share it, so it
-    must not depend on their own state, such as whether gradients are enabled.
+    must not depend on their own state, such as their input or whether gradients are enabled.
     """
 
-    def __init__(self, module: nn.Module, name: str, operators: dict[str, Sequence[WeightOperator]]) -> None:
-        super().__init__(module, name, operators)
+    def __init__(self, module: nn.Module, name: str) -> None:
+        super().__init__(module, name)
         self.activation = module.activation_relu_or_gelu
-
-    @staticmethod
-    def weights(module: nn.Module) -> Sequence[str]:
-        return []
-
-    @staticmethod
-    def stands_for(owner: type) -> bool:
-        return True
-
-    @staticmethod
-    def build(module: Any, attribute: str, mask: Mask, given: bool, name: str) -> Sequence[WeightOperator]:
-        return []
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module
-        if not module.training:
-            wanted = self.activation if _is_idle(module) else 0
+        if self.is_on and not module.training:
+            wanted = self.activation if self._may_fuse(None) else 0
             if module.activation_relu_or_gelu != wanted:
                 module.activation_relu_or_gelu = wanted
+            is_torchs = type(module).forward is nn.TransformerEncoderLayer.forward
+            if not wanted and args and is_torchs and not is_compiling() and self._may_fuse(args[0]):
+                module = object.__new__(type(module))  # a view of it, for this call alone
+                vars(module).update(vars(self.module), activation_relu_or_gelu=self.activation)
         return type(module).forward(module, *args, **kwargs)
 
-    def attach(self) -> None:
-        super().attach()
-        self.module.activation_relu_or_gelu = 0
+    def _may_fuse(self, x: Any) -> bool:
+        layers = self.module._modules
+        return all(_is_bypassable(layers[name], x) for name in _FUSED if layers.get(name) is not None)
 
-    def detach(self) -> None:
-        super().detach()
-        self.module.activation_relu_or_gelu = self.activation
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "activation": self.activation}
+    def switch(self, operators: Operators | None) -> None:
+        super().switch(operators)
+        self.module.activation_relu_or_gelu = 0 if self.is_on else self.activation

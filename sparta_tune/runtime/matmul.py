@@ -8,10 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
-from sparta_tune.functional.operator import Operator, Tensors
-from sparta_tune.functional.slot import Slot
 from sparta_tune.masks import Mask
-from sparta_tune.ops.matmul import matmul_params, sddmm_params
+from sparta_tune.ops.matmul import flip, matmul_params, sddmm_params
+from sparta_tune.runtime.autograd import Tensors
+from sparta_tune.runtime.dispatch import Slot
+from sparta_tune.runtime.operator import Operator
 
 
 def _batched(operand: Tensor, rank: int) -> Tensor:
@@ -58,12 +59,21 @@ def _sddmm(slot: Slot, compressed: bool, a: Tensor, b: Tensor, flip_a: bool, fli
 class SparseProduct(Operator):
     """`matmul` of `(sparse, dense)`. `flips` says whether each of them, and the result, is transposed."""
 
+    name = "matmul"
+
     def __init__(self, mask: Mask, compressed: bool, flips: tuple[bool, bool, bool]) -> None:
-        super().__init__()
         self.compressed, self.flips = compressed, flips
         self.product = Slot("matmul", mask)
         self.sparse_grad = Slot("sddmm", mask, "backward")
         self.dense_grad = Slot("matmul", mask, "backward")
+        self.register()
+
+    def settings(self) -> tuple[Any, ...]:
+        return self.compressed, self.flips
+
+    def plain(self, *tensors: Any) -> Tensor:
+        (sparse, dense), flips = tensors, self.flips
+        return flip(flip(self.whole.expand(sparse), flips[0]) @ flip(dense, flips[1]), flips[2]).contiguous()
 
     def forward(self, *tensors: Any) -> Sequence[Tensor]:
         sparse, dense = tensors
@@ -93,11 +103,20 @@ class SparseProduct(Operator):
 class SampledProduct(Operator):
     """`sddmm` of `(a, b)`. `flips` says whether each of them is transposed."""
 
+    name = "sddmm"
+
     def __init__(self, mask: Mask, compressed: bool, flips: tuple[bool, bool]) -> None:
-        super().__init__()
         self.compressed, self.flips = compressed, flips
         self.product = Slot("sddmm", mask)
         self.factor_grads = Slot("matmul", mask, "backward")
+        self.register()
+
+    def settings(self) -> tuple[Any, ...]:
+        return self.compressed, self.flips
+
+    def plain(self, *tensors: Any) -> Tensor:
+        a, b = tensors
+        return self.whole.store(flip(a, self.flips[0]) @ flip(b, self.flips[1]))
 
     def forward(self, *tensors: Any) -> Sequence[Tensor]:
         a, b = tensors

@@ -1,12 +1,15 @@
 """Weights that a pruning tool computes from other tensors: torch.nn.utils.prune and parametrizations."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize, prune
 
-from sparta_tune.functional.weights import Watcher, has_memory, is_transformed
+from sparta_tune.runtime.tensors import has_memory
+from sparta_tune.runtime.writes import Watcher
+from sparta_tune.torch_internals import is_transformed
 
 
 def pruning_hook(module: nn.Module, name: str) -> prune.BasePruningMethod | None:
@@ -49,12 +52,18 @@ def is_opaque(module: nn.Module, name: str) -> bool:
     return name not in module._parameters and (mask is None or mask.requires_grad)
 
 
-def remembered_product(module: nn.Module, name: str) -> "RememberedProduct | None":
-    if hook := pruning_hook(module, name):
-        return RememberedProduct(hook, name)
+def remembered_product(
+    module: nn.Module, name: str, known: "Sequence[RememberedProduct]"
+) -> "RememberedProduct | None":
+    """One of those that are `known` already, a new one, or None for a weight that is no such product."""
     # Only torch.ao's own is known to be a function of its tensors: another may draw numbers.
     steps = _steps(module, name)
-    return RememberedProduct(steps[0], name) if len(steps) == 1 and _is_fake_sparsity(steps[0]) else None
+    tool = pruning_hook(module, name) or (
+        steps[0] if len(steps) == 1 and _is_fake_sparsity(steps[0]) else None
+    )
+    if tool is None:
+        return None
+    return next((product for product in known if product.tool is tool), None) or RememberedProduct(tool, name)
 
 
 class RememberedProduct:
@@ -65,7 +74,7 @@ class RememberedProduct:
 
     def __init__(self, tool: Any, name: str) -> None:
         self.tool, self.name = tool, name
-        self._watchers = Watcher(), Watcher()
+        self._watchers = Watcher(), Watcher(), Watcher()
         self._known: tuple[object, Any] = (None, None)
 
     @property
@@ -95,12 +104,12 @@ class RememberedProduct:
             return _multiply(original, mask)
         versions = self._watchers[0](original), self._watchers[1](mask)
         seen, product = self._known
-        if product is None or seen != (versions, product._version):
+        if product is None or seen != (versions, self._watchers[2](product)):
             with torch.inference_mode(False), torch.no_grad():
                 product = _multiply(original, mask)
-            self._known = ((versions, product._version), product)
+            self._known = ((versions, self._watchers[2](product)), product)
         if torch.is_grad_enabled() and original.requires_grad:
-            self._watchers[0].trained = True
+            self._watchers[0].expects_write = True
             product = _Product.apply(original, mask, [product])
         found: Tensor = product
         return found

@@ -1,1 +1,0 @@
-"""The operators behind the modules: slots, gradients and registered torch ops."""

@@ -1,0 +1,67 @@
+"""The patches for linear layers and convolutions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, is_grad_enabled, nn
+
+from sparta_tune.masks import Mask
+from sparta_tune.model.patch import Patch
+from sparta_tune.nn.conv import convolve, has_own_convolution, window_of
+from sparta_tune.nn.linear import is_linear_class, weight_and_bias
+from sparta_tune.runtime.conv import Conv2d
+from sparta_tune.runtime.layer import Layer
+from sparta_tune.runtime.linear import Linear
+from sparta_tune.sparsify.layers import is_conv1d
+
+
+class LinearPatch(Patch):
+    """For nn.Linear and Hugging Face's Conv1D."""
+
+    stands_for = staticmethod(is_linear_class)
+
+    @staticmethod
+    def weights(module: nn.Module) -> Sequence[str]:
+        return ["weight"] if isinstance(module, nn.Linear) or is_conv1d(module) else []
+
+    def build(self, attribute: str, mask: Mask, imposed: bool, name: str) -> Sequence[Layer]:
+        return [Linear.on_dense(mask, imposed=imposed, transposed=is_conv1d(self.module), name=name)]
+
+    def forward(self, input: Any = None, *, x: Any = None) -> Any:
+        """Conv1D calls its argument `x`."""
+        module, x = self.module, x if input is None else input
+        if not self.is_on:
+            return type(module).forward(module, x)
+        if "parametrizations" in module._modules and is_grad_enabled():
+            self.follow_tools()
+        weight, bias = weight_and_bias(module)
+        return self.operators["weight"][0].call(x, weight, bias)
+
+
+class ConvPatch(Patch):
+    @staticmethod
+    def weights(module: nn.Module) -> Sequence[str]:
+        return ["weight"] if isinstance(module, nn.Conv2d) else []
+
+    @staticmethod
+    def stands_for(owner: type) -> bool:
+        return owner is nn.Conv2d
+
+    @staticmethod
+    def obstacle(module: Any) -> str:
+        return f"{type(module).__name__} has its own _conv_forward" if has_own_convolution(module) else ""
+
+    def build(self, attribute: str, mask: Mask, imposed: bool, name: str) -> Sequence[Layer]:
+        return [Conv2d(mask, window_of(self.module, mask.shape), imposed=imposed, name=name)]
+
+    def forward(self, input: Tensor) -> Any:
+        module = self.module
+        if not self.is_on:
+            return type(module).forward(module, input)
+        if "parametrizations" in module._modules and is_grad_enabled():
+            self.follow_tools()
+        operator: Conv2d = self.operators["weight"][0]
+        weight, bias = weight_and_bias(module)
+        if not is_grad_enabled() and operator.is_bypassable(weight):
+            return module._conv_forward(input, weight, bias)
+        return convolve(module, operator, input, weight, bias)

@@ -1,0 +1,249 @@
+"""A slot: one primitive at one place in a model, and the table of winners that are bound to it."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparta_tune.backends import Unavailable, open_device
+from sparta_tune.backends.cpu import recycling_empty
+from sparta_tune.families import DENSE, Plan, dense_family, families
+from sparta_tune.masks import Mask
+from sparta_tune.ops import Params, Problem, all_ops
+from sparta_tune.runtime.saved import require_readable, versioned
+from sparta_tune.store.winner import Winner
+
+KEEP_MAPS_AFTER = 3
+"""Most weights never change, so the index maps that packing takes are kept only after so many changes."""
+_MOST_CHOICES, _MOST_DENSE_PLANS = 512, 8
+_CPU = torch.device("cpu")
+_LEAD_OUTSIDE_BUCKET = 1.15
+"""How much faster than dense a winner must look, at rows that it was not tuned for, to run there."""
+
+observers: list[Callable[["Slot", Problem, torch.device], None]] = []
+"""Each is told of every choice that a slot makes. While there is one, slots remember no choice."""
+
+
+def allows_tf32(dtype: torch.dtype, device: torch.device) -> bool:
+    return (
+        dtype is torch.float32
+        and device.type == "cuda"
+        and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    )
+
+
+class Kernel:
+    """A family's plan for one mask, ready to run."""
+
+    def __init__(
+        self, family: str, make_plan: Callable[[], Plan], dtype: torch.dtype, transposed: bool
+    ) -> None:
+        self.family, self.is_dense = family, family == DENSE
+        self.transposed = transposed
+        """Whether its mask is the transpose of the layer's, as for the input's gradient."""
+        # A plan made under inference mode must still serve a later training step.
+        self._make_plan, self._dtype = torch.inference_mode(False)(make_plan), dtype
+        plan = self._make_plan()
+        self.run, self.any_rank = plan.run, plan.any_rank
+        self._pack: Callable[[Tensor], Any] | None = plan.pack
+        self._packs = 0
+
+    def pack(self, values: Tensor) -> Any:
+        pack = self._pack or self._make_plan().pack
+        self._pack = pack if self._packs >= KEEP_MAPS_AFTER else None
+        self._packs += 1
+        with torch.inference_mode(False), torch.no_grad():
+            return pack(values.to(self._dtype))
+
+
+@dataclass(frozen=True, eq=False)
+class Binding:
+    """A winner that serves its problem's bucket of rows."""
+
+    problem: Problem
+    device: torch.device
+    winner: Winner
+    binary: bytes | None
+    kernel: Kernel
+    precision: str | None = None
+    """What the kernel computes in, where that is less than the problem's dtype."""
+    plan_key: Hashable = None
+
+    @property
+    def place(self) -> tuple[Problem, torch.device]:
+        return replace(self.problem, rows=self.problem.bucket), self.device
+
+
+class Slot:
+    """Runs a primitive on the best plan that it has: a bound winner, or else plain torch."""
+
+    def __init__(self, op: str, mask: Mask, direction: str = "forward") -> None:
+        self.op, self.mask, self.direction = op, mask, direction
+        self.precision: str | None = None
+        """The lowest that inference may compute in."""
+        self.earlier: list[Winner] = []
+        """Winners for the mask that this slot had before: where a new search starts."""
+        self.set_bindings(())
+
+    def __call__(self, params: Params, rows: int, *operands: Any, inference: bool = False) -> Any:
+        """Run on contiguous, checked operands, with `rows` at least 1. The first gives dtype and device."""
+        first = operands[0]
+        return self.select(params, rows, first.dtype, first.device, inference).run(recycling_empty, *operands)
+
+    def select(
+        self, params: Params, rows: int, dtype: torch.dtype, device: torch.device, inference: bool = False
+    ) -> Kernel:
+        tf32 = device != _CPU and allows_tf32(dtype, device)
+        kernel = self._choices.get(key := (params, rows, dtype, device, tf32, inference))
+        if kernel is None:
+            precision = self.precision if inference else None
+            problem = Problem(self.op, self.mask, dtype, rows, params, tf32, precision)
+            for observer in observers:
+                observer(self, problem, device)
+            chosen = self._choose(problem, device)
+            kernel = (
+                self._dense(problem, device) if chosen is None or chosen.kernel.is_dense else chosen.kernel
+            )
+            if len(self._choices) >= _MOST_CHOICES:
+                self._choices = {}
+            if not observers:
+                self._choices[key] = kernel
+        return kernel
+
+    def set_bindings(self, bindings: Iterable[Binding]) -> None:
+        self.bindings = tuple(bindings)
+        self.active = any(not binding.kernel.is_dense for binding in self.bindings)
+        """Whether calls must ask the slot: it has a kernel, or is being observed."""
+        self._choices: dict[tuple[Any, ...], Kernel] = {}
+        self._dense_plans: dict[tuple[Any, ...], Kernel] = {}
+
+    def bind(self, problem: Problem, device: torch.device, winner: Winner, binary: bytes | None) -> Binding:
+        """Run `winner` for the problem's bucket from now on. `binary` is its compiled kernel."""
+        binary = _shared(binary)
+        if winner.family == DENSE:
+            new = Binding(problem, device, winner, binary, self._dense(problem, device))
+        else:
+            opened, family = open_device(device), families(self.op, device.type)[winner.family]
+            layout = family.plan_key(problem, winner.config, opened)
+            key = (
+                replace(problem, rows=1, precision=None),
+                opened.signature,
+                family.name,
+                winner.config,
+                layout,
+            )
+            kernel = next(
+                (old.kernel for old in self.bindings if old.plan_key == key and old.device == device), None
+            )
+            if kernel is None:
+                loaded = None if binary is None else opened.load(binary)
+                make_plan = functools.partial(family.plan, problem, winner.config, opened, loaded)
+                kernel = Kernel(family.name, make_plan, problem.dtype, self.direction == "backward")
+            new = Binding(problem, device, winner, binary, kernel, family.precision_for(problem), key)
+        self.set_bindings([*(old for old in self.bindings if old.place != new.place), new])
+        return new
+
+    @property
+    def winners(self) -> list[Winner]:
+        return [binding.winner for binding in self.bindings]
+
+    def _choose(self, problem: Problem, device: torch.device) -> Binding | None:
+        usable = [
+            binding
+            for binding in self.bindings
+            if (binding.problem.dtype, binding.device, binding.problem.tf32)
+            == (problem.dtype, device, problem.tf32)
+            and problem.allows(binding.precision)
+        ]
+        alike = [binding for binding in usable if binding.problem.params == problem.params]
+        if tuned := [binding for binding in alike if binding.problem.bucket == problem.bucket]:
+            return max(reversed(tuned), key=lambda binding: binding.problem.precision == problem.precision)
+        op = all_ops()[self.op]
+        if op.probe_rows:
+            leads = {binding: _lead(binding.winner, problem.rows) for binding in alike}
+        elif alike:
+            return min(alike, key=lambda binding: abs(math.log(binding.problem.bucket / problem.rows)))
+        else:
+            leads = {binding: _stretched_lead(binding, problem) for binding in usable if op.elastic}
+        best = max(leads, key=leads.__getitem__, default=None)
+        return best if best and leads[best] > _LEAD_OUTSIDE_BUCKET else None
+
+    def _dense(self, problem: Problem, device: torch.device) -> Kernel:
+        key = problem.dtype, device, problem.params, problem.tf32
+        kernel = self._dense_plans.get(key)
+        if kernel is None:
+            make_plan = functools.partial(dense_family(self.op).plan, problem, {}, None, None)
+            kernel = Kernel(DENSE, make_plan, problem.dtype, self.direction == "backward")
+            if len(self._dense_plans) >= _MOST_DENSE_PLANS:
+                self._dense_plans, self._choices = {}, {}
+            self._dense_plans[key] = kernel
+        return kernel
+
+    def __getstate__(self) -> dict[str, Any]:
+        winners = [
+            {
+                name: getattr(binding.problem, name)
+                for name in ("dtype", "rows", "params", "tf32", "precision")
+            }
+            | {"device": str(binding.device), "winner": asdict(binding.winner), "binary": binding.binary}
+            for binding in self.bindings
+        ]
+        own = {"op": self.op, "mask": self.mask, "direction": self.direction, "precision": self.precision}
+        return versioned(**own, winners=winners)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        require_readable(state["format"])
+        Slot.__init__(self, state["op"], state["mask"], state["direction"])
+        self.precision = state.get("precision")
+        known = {field.name for field in fields(Winner)}
+        for saved in state["winners"]:
+            sizes = (saved.get(name) for name in ("dtype", "rows", "params", "tf32", "precision"))
+            problem, device = Problem(self.op, self.mask, *sizes), torch.device(saved["device"])
+            winner = Winner(**{name: value for name, value in saved["winner"].items() if name in known})
+            try:
+                _require_runnable(problem, device, winner)
+                self.bind(problem, device, winner, saved["binary"])
+            except Unavailable as error:
+                warnings.warn(f"a saved model runs dense until it is tuned again: {error}", stacklevel=2)
+                self.earlier.append(winner)
+
+
+@functools.cache
+def _shared(binary: bytes | None) -> bytes | None:
+    """One object for equal binaries, so that a model holds and pickles each only once."""
+    return binary
+
+
+def _lead(winner: Winner, rows: int) -> float:
+    """Dense time over the winner's at `rows`, from the measurements on either side."""
+    if not winner.profile:
+        return 0.0
+    at, tuned, dense = zip(*winner.profile, strict=True)
+    return float(np.interp(rows, at, dense) / np.interp(rows, at, tuned))
+
+
+def _stretched_lead(binding: Binding, problem: Problem) -> float:
+    """The least lead over dense to expect of a winner at other values of the op's elastic params."""
+    elastic, tuned, winner = all_ops()[problem.op].elastic, binding.problem, binding.winner
+    if not winner.tuned_ms or any(problem[n] != value for n, value in tuned.params if n not in elastic):
+        return 0.0
+    # Its tiles keep their size, so a smaller input leaves them part empty, and a larger one the last of them.
+    ratios = [problem[name] / tuned[name] for name in elastic]
+    return winner.dense_ms / winner.tuned_ms * math.prod(r / math.ceil(r) for r in ratios)
+
+
+def _require_runnable(problem: Problem, device: torch.device, winner: Winner) -> None:
+    if winner.family == DENSE:
+        return
+    opened = open_device(device)
+    if obstacle := winner.obstacle(opened):
+        raise Unavailable(obstacle)
+    family = families(problem.op, device.type).get(winner.family)
+    if family is None or not winner.is_current(family, problem, opened):
+        raise Unavailable("its kernels are from another version of sparta_tune")

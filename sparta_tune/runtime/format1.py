@@ -1,0 +1,49 @@
+"""Opening the layers of a pickle of format 1. Each class here turns into today's as it is read."""
+
+from typing import Any
+
+from sparta_tune.ops.conv import Axis, Window
+from sparta_tune.runtime.conv import Conv2d
+from sparta_tune.runtime.linear import Linear
+from sparta_tune.runtime.storage import Csr
+from sparta_tune.runtime.weight import SparseWeight
+
+
+def _become(old: Any, kind: type, *arguments: Any, **options: Any) -> None:
+    old.__class__ = kind
+    old.__init__(*arguments, **options)
+
+
+def _take_slots(layer: Any, slots: dict[str, Any]) -> None:
+    vars(layer).update({"slot" if name in ("spmm", "conv2d") else name: slot for name, slot in slots.items()})
+
+
+class MaskedLinear(Linear):
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        options, mask = state["options"], state["slots"]["spmm"].mask
+        stored = mask.T if options["transposed"] else mask
+        weight = Linear.on_dense(stored, imposed=options.pop("given"), **options).weight
+        weight.dense_grad = state["dense_grad"]
+        _become(self, Linear, weight)
+        _take_slots(self, state["slots"])
+
+
+class CsrOperator(Linear):
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        mask = state["slots"]["spmm"].mask
+        _become(self, Linear, SparseWeight(mask, Csr((mask.nnz,)), imposed=True, name="a CsrLinear"))
+        _take_slots(self, state["slots"])
+
+
+class MaskedConv2d(Conv2d):
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        options, window, own = state["options"], state["window"], state["own"]
+        window = Window(Axis(**window["down"]), Axis(**window["across"]), window["groups"])
+        mask = own["conv2d"].mask.reshape(own["stored_shape"])
+        _become(self, Conv2d, mask, window, imposed=options["given"], name=options["name"])
+        self.weight.dense_grad = own["dense_grad"]
+        _take_slots(self, {"conv2d": own["conv2d"]})
+
+
+def after_load(module: Any, incompatible: Any) -> None:
+    """A hook that each tuned layer held. There is nothing left for it to do."""

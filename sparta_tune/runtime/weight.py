@@ -1,0 +1,259 @@
+"""`SparseWeight`: a layer's pattern, and all that is derived from its parameter's present values."""
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling, is_exporting
+
+from sparta_tune.masks import Mask
+from sparta_tune.runtime.dense_forms import Whole
+from sparta_tune.runtime.dispatch import KEEP_MAPS_AFTER, Kernel
+from sparta_tune.runtime.saved import require_readable, versioned
+from sparta_tune.runtime.storage import Dense, Storage
+from sparta_tune.runtime.tensors import has_memory, is_capturing, is_ordinary, nonzeros
+from sparta_tune.runtime.writes import Watcher
+from sparta_tune.torch_internals import has_storage, is_tracing, is_transformed, real_tensor, unwatched
+
+_LARGEST_ALIASED = 1 << 20
+
+
+@dataclass(eq=False)
+class _Derived:
+    """What holds for one state of the parameter. A write replaces all of it at once."""
+
+    token: object = None
+    conforms: bool | None = None
+    packed: dict[Kernel, Any] = field(default_factory=dict)
+    masked: Tensor | None = None
+    """A copy that is zero outside an imposed mask, where the parameter is not."""
+    alias: tuple[Tensor | None, Any] = (None, None)
+    """The parameter, and a stand-in for it that masks its gradient."""
+
+
+class SparseWeight:
+    """Reads a parameter, which each call passes in, at an `(out, in)` mask. `name` is for messages.
+
+    A mask that the user has `imposed` always applies. One that was read from the parameter's zeros holds only
+    as long as they stay zero: otherwise the layer runs dense.
+    """
+
+    def __init__(self, mask: Mask, storage: Storage, *, imposed: bool, name: str) -> None:
+        self.mask, self.storage, self.imposed, self.name = mask, storage, imposed, name
+        self.shape, self._whole = storage.shape, Whole(mask, compressed=True)
+        self.has_dropped = isinstance(storage, Dense) and mask.sparsity > 0
+        """Whether the parameter has entries outside the mask."""
+        self.dense_grad = False
+        """Set where other code computes the parameter, and may learn from the gradient of pruned entries."""
+        self.watcher = Watcher()
+        self._derived, self._changes = _Derived(), -1
+        self._should_warn: bool | None = None if imposed else True
+        """About non-zeros outside the mask. None until an imposed mask has met a parameter that has none."""
+        self._maps: dict[tuple[Any, torch.device], Tensor | None] = {}
+
+    @property
+    def stored_mask(self) -> Mask:
+        """The mask in the shape that users give it: that of the parameter, if it is dense."""
+        return self.storage.stored_mask(self.mask) if isinstance(self.storage, Dense) else self.mask
+
+    def _now(self, tensor: Tensor) -> _Derived:
+        token, derived = self.watcher(tensor), self._derived
+        if derived.token is not token:
+            derived = self._derived = _Derived(token)
+            self._changes += 1
+        return derived
+
+    def forget(self) -> None:
+        """Drop all that was derived, so that the next call reads the parameter again."""
+        self.watcher.forget()
+        self._derived, self._maps = _Derived(), {}
+
+    # For kernels
+
+    def packed(self, kernel: Kernel, tensor: Tensor) -> Any:
+        """The kept values as `kernel` reads them, or None where the layer must run dense."""
+        derived = self._now(tensor)
+        packed = derived.packed.get(kernel)
+        if packed is None and (self.imposed or derived.conforms is not False) and has_memory(tensor):
+            values = self._values(tensor, kernel.transposed)
+            has_nothing_to_tell = self.imposed and not self._should_warn and self._changes > 0
+            if has_nothing_to_tell or self.conforms(tensor, values) or self.imposed:
+                packed = kernel.pack(values)
+                if not is_capturing(tensor):  # until the graph is replayed, it would hold no values
+                    derived.packed[kernel] = packed
+        return packed
+
+    def keep_only(self, kernels: Iterable[Kernel]) -> None:
+        packed = self._derived.packed
+        self._derived.packed = {kernel: packed[kernel] for kernel in kernels if kernel in packed}
+
+    def scattered(self, values: Tensor, tensor: Tensor) -> Tensor:
+        """A gradient for the parameter, from that of its kept values."""
+        values, at = values.to(tensor.dtype), self._positions(False, tensor.device)
+        if at is None:
+            return values.view(self.shape)
+        return tensor.new_zeros(tensor.numel()).index_copy_(0, at, values).view(self.shape)
+
+    def _values(self, tensor: Tensor, transposed: bool) -> Tensor:
+        tensor, at = tensor.detach().resolve_neg(), self._positions(transposed, tensor.device)
+        return tensor.reshape(-1).contiguous() if at is None else tensor.take(at)
+
+    def _positions(self, transposed: bool, device: torch.device) -> Tensor | None:
+        if (transposed, device) in self._maps:
+            return self._maps[transposed, device]
+        found = self.storage.positions(self.mask, transposed)
+        with torch.inference_mode(False):
+            at = None if found is None else torch.from_numpy(found).to(device)
+        if self.watcher.expects_write or self._changes >= KEEP_MAPS_AFTER:
+            self._maps[transposed, device] = at
+        return at
+
+    # Entries outside the mask
+
+    def conforms(self, tensor: Tensor, values: Tensor | None = None) -> bool:
+        """Whether `tensor` is zero outside the mask. `values` are its kept ones, if the caller has them."""
+        if not self.has_dropped:
+            return True
+        if tensor.shape != self.shape:
+            return False
+        derived = self._now(tensor)
+        if derived.conforms is None:
+            if not has_memory(tensor):
+                return False
+            if is_capturing(tensor):  # counting would end the capture
+                return not self.imposed and bool(self._should_warn)
+            assert isinstance(self.storage, Dense)
+            own = self.storage.own(tensor.detach())
+            if ("dropped", tensor.device) in self._maps:
+                derived.conforms = not nonzeros(own.bool().logical_and_(self.dropped(tensor.device)))
+            else:
+                kept = self._values(tensor, False) if values is None else values
+                derived.conforms = nonzeros(own) == nonzeros(kept)
+            self._warn_once(derived.conforms)
+        return derived.conforms
+
+    def _warn_once(self, conforms: bool) -> None:
+        if conforms:
+            self._should_warn = self._should_warn is not False
+        elif self._should_warn:
+            self._should_warn = False
+            outcome = (
+                "outside its given mask. They count as zero, but its state_dict holds them, so a saved copy "
+                "will disagree with this model; zero them, or give it another mask"
+                if self.imposed
+                else "where it was pruned, so it runs dense; tune it again, or give tune() its mask"
+            )
+            warnings.warn(f"{self.name or 'a tuned layer'} now has non-zero weights {outcome}", stacklevel=2)
+
+    def dropped(self, device: torch.device) -> Tensor:
+        """True outside the mask, in the shape of the weight's part of the parameter."""
+        found = self._maps.get(("dropped", device))
+        if found is None:
+            with torch.inference_mode(False):
+                found = self._maps["dropped", device] = ~self.stored_mask.to_dense(device)
+        return found
+
+    def masks_gradient(self, tensor: Tensor) -> bool:
+        return self.imposed or (not self.dense_grad and self.conforms(tensor))
+
+    # For plain torch
+
+    def is_readable_as_is(self, tensor: Tensor) -> bool:
+        """Whether a dense kernel that reads the parameter itself gives the right values."""
+        if not self.imposed:
+            return True
+        return not (is_compiling() or is_transformed()) and has_memory(tensor) and self.conforms(tensor)
+
+    def current(self, tensor: Tensor) -> Tensor:
+        """The weight's part of the parameter under the mask, outside autograd."""
+        if not isinstance(self.storage, Dense):
+            return tensor
+        own = self.storage.own(tensor.detach())
+        if not self.imposed or self.conforms(tensor):
+            return own
+        derived = self._now(tensor)
+        if (masked := derived.masked) is None:
+            with torch.inference_mode(False):
+                masked = own.masked_fill(self.dropped(tensor.device), 0)
+            derived.masked = None if is_capturing(tensor) else masked
+        return masked
+
+    def operand(self, tensor: Any) -> Tensor:
+        """The weight for torch's own dense function. Pruned entries count as zero, and get no gradient."""
+        storage = self.storage
+        learns = is_grad_enabled() and tensor.requires_grad and not self.dense_grad
+        # torch.jit.trace records once with gradients and once without, and requires the same graph.
+        learns = learns and (is_compiling() or not is_tracing())
+        if self.imposed and tensor.shape != self.shape:
+            raise ValueError(
+                f"{self.name or 'the layer'} has a weight of shape {tuple(tensor.shape)}, "
+                f"but its mask needs shape {self.shape}"
+            )
+        if not isinstance(storage, Dense):
+            return self._whole.expand(tensor)
+        if not (self.has_dropped and (self.imposed or (learns and tensor.shape == self.shape))):
+            own = storage.own(tensor)
+        elif is_compiling() or is_transformed() or not (is_ordinary(tensor) and has_storage(tensor)):
+            own = self._traceable(storage.own(tensor), tensor)
+        elif is_grad_enabled() and tensor.requires_grad and self.masks_gradient(tensor):
+            own = self._learning(storage, tensor)
+        elif self.imposed and not self.conforms(tensor):
+            own = self.current(tensor)
+        else:
+            own = storage.own(tensor)
+        return own.T if storage.transposed else own
+
+    def _learning(self, storage: Dense, tensor: Tensor) -> Tensor:
+        derived = self._now(tensor)
+        owner, alias = derived.alias
+        if owner is not tensor:
+            alias = _MaskedGradient.apply(storage.own(tensor), self, [self.current(tensor)])
+            # A kept alias holds the parameter's memory even after a move, which only small layers repay.
+            small = tensor.is_cpu and tensor.numel() <= _LARGEST_ALIASED
+            if small and tensor.is_leaf and storage.part[1] == 1 and not torch.is_inference_mode_enabled():
+                derived.alias = tensor, alias
+        return alias  # type: ignore[no-any-return]
+
+    def _traceable(self, own: Tensor, tensor: Tensor) -> Tensor:
+        """In operators that any transform or tracer can follow. An export gets none that it can spare."""
+        exported = is_exporting() if is_compiling() else is_tracing()
+        if exported and (not self.imposed or self._really_conforms(tensor)):
+            return own
+        keep = self._kept(own.device)
+        return torch.where(keep if self.imposed else keep | (own.ne(0) & ~keep).any(), own, 0)
+
+    @torch.compiler.assume_constant_result
+    def _really_conforms(self, tensor: Tensor) -> bool:
+        with unwatched():
+            real = real_tensor(tensor)
+            return has_memory(real) and self.conforms(real)
+
+    @torch.compiler.assume_constant_result
+    def _kept(self, device: torch.device) -> Tensor:
+        return self.stored_mask.to_dense(device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        options = {"mask": self.mask, "storage": self.storage, "imposed": self.imposed, "name": self.name}
+        return versioned(options=options, dense_grad=self.dense_grad, should_warn=self._should_warn)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        require_readable(state["format"])
+        SparseWeight.__init__(self, **state["options"])
+        self.dense_grad, self._should_warn = state["dense_grad"], state["should_warn"]
+
+
+class _MaskedGradient(torch.autograd.Function):
+    """Gives known values their place in the graph. It saves no tensor, so it serves any number of passes."""
+
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, weight: SparseWeight, values: list[Tensor]) -> Tensor:
+        ctx.weight = weight
+        return values[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        ctx.weight.watcher.expects_write = True
+        return torch.where(ctx.weight.dropped(grad.device), 0, grad), None, None

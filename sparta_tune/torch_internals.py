@@ -1,0 +1,141 @@
+"""The private names of torch that the package uses. Where one is missing, its feature is off."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def _find(path: str, default: Any = None) -> Any:
+    try:
+        return functools.reduce(getattr, path.split("."), torch)
+    except AttributeError:
+        return default
+
+
+def _never(*arguments: Any) -> bool:
+    return False
+
+
+def _always(*arguments: Any) -> bool:
+    return True
+
+
+# What is watching a call.
+is_tracing: Callable[[], bool] = _find("_C._is_tracing", torch.jit.is_tracing)
+is_under_functorch: Callable[[], bool] = _find("_C._are_functorch_transforms_active", _never)
+dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack", _never)
+may_autocast: Callable[[], bool] = _find("_C._is_any_autocast_enabled", _always)
+
+
+def is_transformed() -> bool:
+    """Whether torch.jit.trace, torch.func, forward AD or a dispatch mode is watching: none sees a kernel."""
+    return bool(is_tracing() or is_under_functorch() or dispatch_modes() or forward_ad._current_level >= 0)
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    return forward_ad.unpack_dual(tensor).tangent is not None
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Compute on real tensors in the middle of an export or a trace, and leave nothing in its graph."""
+    trace = _find("_C._get_tracing_state", _never)()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_find("utils._python_dispatch._disable_current_modes", contextlib.nullcontext)())
+        stack.enter_context(_find("_C.DisableTorchFunction", contextlib.nullcontext)())
+        if trace:
+            torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+            stack.callback(torch._C._set_tracing_state, trace)  # type: ignore[attr-defined]
+        yield
+
+
+def real_tensor(tensor: Any) -> Any:
+    """The parameter that a fake tensor stands for during an export. Any other tensor is its own."""
+    try:
+        made = tensor.fake_mode.fake_tensor_converter.meta_converter
+        pairs = list(made.describer.lookup_tensor.items())
+        return next((real for real, key in pairs if made.tensor_memo.get(key) is tensor), tensor)
+    except AttributeError:
+        return tensor
+
+
+without_subclasses = _find("_C.DisableTorchFunctionSubclass")
+
+
+def apply_directly(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """`function.apply` without its Python half, which serves only torch.func and takes microseconds."""
+    apply: Callable[..., Tensor] = super(torch.autograd.Function, function).apply  # type: ignore[misc,arg-type]
+    return apply
+
+
+# A tensor's memory.
+has_storage: Callable[[Tensor], bool] = _find("_C._has_storage", _always)
+is_zero_tensor: Callable[[Tensor], bool] = _find("Tensor._is_zerotensor", _never)
+is_copy_on_write: Callable[[Tensor], bool] = _find("_C._is_cow_tensor", _never)
+lazy_clone: Callable[[Tensor], Any] = _find("_lazy_clone", _never)
+swap_memory: Callable[[Any, Any], Any] | None = _find("UntypedStorage._swap_data_ptr_")
+_storage_start: Callable[[Tensor], int] = _find("_C._data_address", lambda t: t.untyped_storage().data_ptr())
+_storage_address, _storage_users = _find("_C._storage_address"), _find("_C._storage_Use_Count")
+
+
+def _read_address(tensor: Tensor) -> int:
+    return _storage_start(tensor) + int(tensor.storage_offset()) * tensor.itemsize
+
+
+read_address: Callable[[Tensor], int] = _find("Tensor.const_data_ptr", _read_address)
+"""`data_ptr()` for memory that will only be read, which does not count as a write to it."""
+
+
+def is_only_user(tensor: Tensor) -> bool:
+    """Whether nothing else refers to this tensor's storage."""
+    return bool(_storage_address and _storage_users and _storage_users(_storage_address(tensor)) == 1)
+
+
+def version_counter(tensor: Tensor) -> int:
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def memory_format(tensor: Tensor) -> torch.memory_format:
+    """The layout that torch's own convolution takes a tensor to have."""
+    from torch._prims_common import suggest_memory_format
+
+    return suggest_memory_format(tensor)
+
+
+# Strided nested tensors, by which nn.TransformerEncoder drops padding.
+def nested_sizes(x: Tensor) -> Tensor:
+    return x._nested_tensor_size()
+
+
+def nested_rows(x: Tensor) -> Tensor:
+    """The rows of all the matrices in a nested tensor, as one matrix."""
+    return x.contiguous().values().view(-1, x.size(-1))
+
+
+def nested_like(x: Tensor, rows: Tensor) -> Tensor:
+    """The inverse of `nested_rows`, for `rows` of any width."""
+    sizes = nested_sizes(x).clone()
+    sizes[:, 1] = rows.shape[1]
+    strides, offsets = torch._nested_compute_contiguous_strides_offsets(sizes)
+    return torch._nested_view_from_buffer(rows.reshape(-1), sizes, strides, offsets)
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    """A copy of nested containers, Hugging Face's outputs among them, with `function` of each tensor."""
+    from torch.utils._pytree import tree_map_only
+
+    return tree_map_only(Tensor, function, tree)
+
+
+def leaves(tree: Any) -> list[Any]:
+    from torch.utils._pytree import tree_leaves
+
+    return tree_leaves(tree)
+
+
+assert_async: Callable[[Tensor, str], Any] = _find("_assert_async", _never)

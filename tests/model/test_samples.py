@@ -1,0 +1,72 @@
+"""A sample that holds state is as it was afterwards, and each run starts from that state."""
+
+import collections
+
+import pytest
+import torch
+from torch import nn
+
+import sparta_tune
+from tests.model.winners import mlp, pruned, seed
+
+X = torch.randn(8, 24, generator=torch.Generator().manual_seed(1))
+
+
+class State:
+    def __init__(self):
+        self.steps, self.total, self.recent = 0, torch.zeros(17), collections.deque([X], 2)
+
+
+class Streaming(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.met = mlp(), []
+
+    def forward(self, x, state, history, table):
+        self.met.append(
+            (state.steps, float(state.total.sum()), len(state.recent), len(history), float(table))
+        )
+        y = self.layers(x)
+        state.steps, state.last = state.steps + 1, y
+        state.total += 1
+        state.recent.append(y)
+        history.append(y)
+        table.add_(1)
+        return y
+
+
+@pytest.mark.parametrize("form", ["tuple", "mapping", "function"])
+@pytest.mark.parametrize("fails", [False, True])
+def test_objects_lists_and_tensors_are_put_back(form, fails):
+    model, state, history, table = Streaming(), State(), [], torch.zeros(())
+    arguments = {"x": X, "state": state, "history": history, "table": table}
+    forms = {"tuple": tuple(arguments.values()), "mapping": arguments, "function": lambda m: m(**arguments)}
+    seed(model, forms[form])
+    if fails:
+        model.register_forward_hook(lambda *_: 1 / 0)
+        with pytest.raises(ValueError, match="ZeroDivisionError"):
+            sparta_tune.tune(model, forms[form])
+    else:
+        assert sparta_tune.tune(model, forms[form]).speedup
+    assert set(model.met) == {(0, 0, 1, 0, 0)} and len(model.met) > 1
+    assert (set(vars(state)), state.steps, history) == ({"steps", "total", "recent"}, 0, [])
+    assert not state.total.any() and not table and len(state.recent) == 1
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("through_function", [False, True])
+@torch.no_grad()
+def test_a_key_value_cache_continues_as_if_tune_had_not_run(static, through_function):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=32, **sizes)
+    model, ids = transformers.LlamaModel(config).eval(), torch.randint(32, (8, 5))
+    pruned(model.layers)
+    cache = transformers.StaticCache(config, 8) if static else transformers.DynamicCache(config=config)
+    model(ids[:, :4], past_key_values=cache)
+    inputs = {"input_ids": ids[:, 4:], "past_key_values": cache}
+    sample = (lambda m: m(**inputs)) if through_function else inputs
+    seed(model, sample)
+    sparta_tune.tune(model, sample)
+    assert cache.get_seq_length() == 4
+    torch.testing.assert_close(model(**inputs).last_hidden_state, model(ids).last_hidden_state[:, 4:])
