@@ -69,7 +69,7 @@ without_subclasses = _find("_C.DisableTorchFunctionSubclass")
 
 def apply_directly(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
     """`function.apply` without its Python half, which serves only torch.func and takes microseconds."""
-    apply: Callable[..., Tensor] = super(torch.autograd.Function, function).apply  # type: ignore[misc,arg-type]
+    apply: Callable[..., Tensor] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return apply
 
 

@@ -1,7 +1,6 @@
 """How fast a layer or a model would run if it were pruned, by sparsity and block shape."""
 
 import copy
-import functools
 import numbers
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -13,16 +12,17 @@ from torch import Tensor, nn
 
 from sparta_tune.backends import open_device
 from sparta_tune.families import DENSE
-from sparta_tune.model import sample, tune
+from sparta_tune.model import tune
+from sparta_tune.model.duel import duel
+from sparta_tune.model.sample import Sample
 from sparta_tune.model.survey import require_module
 from sparta_tune.sparsify import Blocks, prune
 from sparta_tune.sparsify.checks import proportion
 from sparta_tune.sparsify.shapers import ScoreShaper, Shaped
-from sparta_tune.tuning.timing import race
 
 SPARSITIES = (0.5, 0.7, 0.9, 0.95)
 BLOCKS = ((1, 1), (4, 1), (16, 16))
-_TIMING_MS = 500
+_TIMING_SECONDS = 0.5
 _NOTES = {
     "*": "Every layer stayed dense.",
     "?": "Some layers were not tuned, as the time ran out or no search could run, so this may be too low.",
@@ -137,11 +137,10 @@ def sweep(
             )
             if report.interrupted:  # a half-tuned copy's time would mislead
                 raise KeyboardInterrupt
-            calls = [_timed_call(each, sample_inputs) for each in (dense, pruned)]
-            with sample.undisturbed(dense):
-                for call in calls:
-                    call()
-                dense_ms, tuned_ms = race(device, calls, _TIMING_MS, least=5)
+            samples = [Sample(each, sample_inputs) for each in (dense, pruned)]
+            with samples[0].undisturbed(), samples[1].undisturbed():
+                times = duel(samples[0].time, samples[1].time, _TIMING_SECONDS)
+            dense_ms, tuned_ms = (1e3 * seconds for seconds in times)
             kernels = tuple(sorted({layer.kernel for layer in report.layers} - {DENSE}))
             untuned = sum(layer.rows is not None and layer.tuned_ms is None for layer in report.layers)
             points.append(Point(sparsity, (block.height, block.width), dense_ms, tuned_ms, kernels, untuned))
@@ -172,15 +171,6 @@ def _copy(model: nn.Module) -> nn.Module:
             f"sweep prunes copies of the model, and this one cannot be copied ({error!s:.100}). If a weight "
             "is computed, make it plain first with torch.nn.utils.prune.remove or remove_weight_norm"
         ) from error
-
-
-def _timed_call(model: nn.Module, sample_inputs: Any) -> Callable[[], Any]:
-    """Copies the inputs once. Doing so on each call would take as long as a small layer does."""
-    if callable(sample_inputs):
-        return functools.partial(sample_inputs, model)
-    bind: Any = functools.partial(functools.partial, model)
-    call: Callable[[], Any] = sample.runner(bind, sample_inputs)()
-    return call
 
 
 def _block(block: Any) -> Blocks:

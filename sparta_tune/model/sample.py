@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import random
+import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -14,6 +15,8 @@ from torch import Tensor, nn
 
 from sparta_tune.model.snapshot import Snapshot
 from sparta_tune.torch_internals import map_tensors
+
+_SHORT_SECONDS = 0.005
 
 
 class Sample:
@@ -41,8 +44,8 @@ class Sample:
         self._reset: Callable[[], None] = lambda: None
         self._gpus: list[int] = []
 
-    def run(self) -> Any:
-        """The model's output, with its own copies of the tensors."""
+    def run(self) -> list[Tensor]:
+        """Copies of the tensors in the model's output."""
         with contextlib.ExitStack() as stack:
             if self._inputs is None:
                 self._inputs = Snapshot()
@@ -57,6 +60,13 @@ class Sample:
             output = self._function(self.model) if self._function else self.model(*args, **kwargs)
             self.seconds = self.clock() - start
             return [leaf.detach().clone() for leaf in _tensors_in(output)]
+
+    def time(self) -> float:
+        """Seconds for a run. A short one is repeated, as the first after a change finds the caches cold."""
+        self.run()
+        if self.seconds > _SHORT_SECONDS:
+            return self.seconds
+        return statistics.median((self.run(), self.seconds)[1] for _ in range(3))
 
     def clock(self) -> float:
         """Seconds, once the model's GPUs have caught up."""

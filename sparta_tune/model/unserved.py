@@ -48,7 +48,7 @@ def _weights(module: nn.Module) -> list[str]:
         for name in module._parameters
     ]
     names += [name for name in module._buffers if "weight" in name and not name.endswith("_mask")]
-    names += module._modules.get("parametrizations") or []
+    names += list(getattr(module, "parametrizations", ()))
     is_quantised = type(module).__module__.startswith("torch.ao.") and callable(
         getattr(module, "weight", None)
     )

@@ -3,7 +3,7 @@
 import functools
 import math
 import warnings
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
@@ -73,7 +73,8 @@ class Binding:
     kernel: Kernel
     precision: str | None = None
     """What the kernel computes in, where that is less than the problem's dtype."""
-    plan_key: Hashable = None
+    plan_key: tuple[Any, ...] = ()
+    """Equal for bindings that may share a kernel."""
 
     @property
     def place(self) -> tuple[Problem, torch.device]:
@@ -82,6 +83,8 @@ class Binding:
 
 class Slot:
     """Runs a primitive on the best plan that it has: a bound winner, or else plain torch."""
+
+    _choices: dict[tuple[Any, ...], Kernel]
 
     def __init__(self, op: str, mask: Mask, direction: str = "forward") -> None:
         self.op, self.mask, self.direction = op, mask, direction
@@ -120,7 +123,7 @@ class Slot:
         self.bindings = tuple(bindings)
         self.active = any(not binding.kernel.is_dense for binding in self.bindings)
         """Whether calls must ask the slot: it has a kernel, or is being observed."""
-        self._choices: dict[tuple[Any, ...], Kernel] = {}
+        self._choices = {}
         self._dense_plans: dict[tuple[Any, ...], Kernel] = {}
 
     def bind(self, problem: Problem, device: torch.device, winner: Winner, binary: bytes | None) -> Binding:

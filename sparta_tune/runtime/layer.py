@@ -60,7 +60,7 @@ class Layer(Operator):
             return run(self.forward, x, weight, bias, not learning)[0]
         return self.forward(x, weight, bias, not learning)[0]
 
-    def forward(  # type: ignore[override]
+    def forward(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, inference: bool = False
     ) -> Sequence[Tensor]:
         """Only `inference` may run in a lower precision."""
@@ -71,11 +71,11 @@ class Layer(Operator):
             return (self.without_kernel(x, weight, bias),)
         return (self.launch(kernel, packed, params, x, None if bias is None else bias.contiguous()),)
 
-    def plain(self, x: Any, weight: Any, bias: Any) -> Tensor:  # type: ignore[override]
+    def plain(self, x: Any, weight: Any, bias: Any) -> Tensor:
         """It also has the right errors for bad input."""
         return self.dense(x, self.weight.operand(weight), bias)
 
-    def recompute(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:  # type: ignore[override]
+    def recompute(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self.dense(x, self.weight.operand(weight).to(x.dtype), bias)
 
     def _has_other_work(self, compiling: bool, learning: bool) -> bool:
@@ -121,7 +121,7 @@ class Layer(Operator):
                 return False
             if not self.slot.select((), x.shape[:-1].numel(), x.dtype, x.device, True).is_dense:
                 return False
-        return self.weight.is_readable_as_is(weight)
+        return (is_compiling() or not is_tracing()) and self.weight.is_readable_as_is(weight)
 
     def pack(self, weight: Tensor) -> None:
         """Pack `weight` for each winner now, ahead of the first call, and drop the copies of former ones."""

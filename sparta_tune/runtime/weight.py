@@ -215,7 +215,7 @@ class SparseWeight:
             small = tensor.is_cpu and tensor.numel() <= _LARGEST_ALIASED
             if small and tensor.is_leaf and storage.part[1] == 1 and not torch.is_inference_mode_enabled():
                 derived.alias = tensor, alias
-        return alias  # type: ignore[no-any-return]
+        return alias
 
     def _traceable(self, own: Tensor, tensor: Tensor) -> Tensor:
         """In operators that any transform or tracer can follow. An export gets none that it can spare."""

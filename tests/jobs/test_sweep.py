@@ -26,7 +26,7 @@ def copies(monkeypatch):
 
     monkeypatch.setattr(sweeping, "tune", tune)
     monkeypatch.setattr("sparta_tune.model.api.measure_speedup", lambda *_: None)
-    monkeypatch.setattr(sweeping, "race", lambda *_, **__: [12.0, 6.0 / len(seen)])
+    monkeypatch.setattr(sweeping, "duel", lambda *_: [12e-3, 6e-3 / len(seen)])
     return seen
 
 
