@@ -36,10 +36,10 @@ def offsets_of(counts: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
 
 
-def shares(costs: np.ndarray, device: Cpu) -> np.ndarray:
+def shares(costs: np.ndarray, device: Cpu, per_thread: int = 4) -> np.ndarray:
     """Cut units into runs of about equal cost. There are enough for a change in the number of threads."""
     total = offsets_of(costs)
-    parts = 4 * device.threads
+    parts = per_thread * device.threads
     middles = (total[1:] + total[:-1]) / 2
     return np.searchsorted(middles, np.arange(parts + 1) * (total[-1] + 1e-3) / parts).astype(np.int32)
 

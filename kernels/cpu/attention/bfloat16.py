@@ -30,6 +30,7 @@ from ..batched import round_up
 from ..engines import PIECE, STATE_BYTES, engine_source, engines, rate, rounded_tolerance
 from ..matmul.packing import workspace
 from ..signature import Signature
+from ..spmm.slices import QUEUE_FLOATS
 
 BLOCK_BYTES = 2 * PIECE * PIECE
 # Padded, since one query's rows of all the blocks would otherwise fall in one set of the cache.
@@ -141,7 +142,7 @@ class TiledBfloat16(Family[Cpu]):
         mask, span, (deep, wide) = problem.mask, config["span"], _pieces(problem)
         lists, bits = _lists(mask), _bits(mask)
         costs = np.tile(np.diff(lists.starts) + _TILE_COST, heads_per_mask(problem))
-        parts, tiles = batched.shares(costs, device), len(costs) // problem["heads"]
+        parts, tiles = batched.shares(costs, device, per_thread=32), len(costs) // problem["heads"]
         sizes = {
             "strip_at": deep * BLOCK_BYTES,
             "scores_at": span * SCORES_PITCH,
@@ -152,7 +153,7 @@ class TiledBfloat16(Family[Cpu]):
             "packed_at": lists.slots * (deep + wide) * BLOCK_BYTES,
         }
         *places, end = itertools.accumulate(sizes.values(), initial=STATE_BYTES)
-        worker_bytes = round_up(end, 4096)
+        worker_bytes = round_up(end + 4 * QUEUE_FLOATS, 4096)
         call = SIGNATURE.bind(
             kernel,
             **dict(zip(sizes, places, strict=True)),

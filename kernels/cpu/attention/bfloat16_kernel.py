@@ -29,6 +29,7 @@ from ..tir.builder import (
 )
 from ..tir.pieces import ITEM_BYTES, LANES, ROW_BYTES
 from ..tir.simd import LOG2_E, LOWEST, across, add, clear, exp2, hold, lane, larger
+from ..tir.stealing import STEALING_IR, Queues
 from ..tir.strips import Multiplier, Steps, multiplier
 from ..tir.vectors import shuffle, transpose
 from .bfloat16 import BLOCK_BYTES, SCORES_PITCH, SIGNATURE, WEIGHTS_PITCH
@@ -119,7 +120,20 @@ class _Tile:
             nothing = [broadcast(-math.inf, LANES)] * 2
             pieces.store_floats(scores + row * (4 * PIECE), "float32", dropped, nothing)
 
-    def weigh(self, count: Expr) -> None:
+    def _prefetch(self, row: Expr, entry: Expr) -> None:
+        """A row of the next tile's queries, of this one's output, and of the block after `entry`'s."""
+        given, size = self.given, ITEM_BYTES[self.dtype]
+        (blocks,) = given.arrays("blocks")
+        key, query = let(self.tile.key + (blocks[entry] + 1) * PIECE + row), let(self.top + row)
+        for dim, rows in [
+            (given.dim, [(given.q, query + PIECE), (given.k, key)]),
+            (given.value_dim, [(given.out, query), (given.v, key)]),
+        ]:
+            with loop(ceildiv(dim * size, 64), name="line") as line:
+                for tensor, index in rows:
+                    Function.array(tensor, "uint8").prefetch(index * dim * size + line * 64)
+
+    def weigh(self, first: Expr, count: Expr, closes: Expr) -> None:
         """Turn `count` blocks of scores into weights, and bring each query's three vectors up to date."""
         weights = Function.array(self.own + self.given.weights_at, "uint32", "weights")
         factor, running = broadcast(self.factor, LANES), registers(PIECE, "running")
@@ -138,6 +152,8 @@ class _Tile:
             self.tops.store(row * LANES, top)
             self.decays.store(row * LANES, before - top)
         with loop(PIECE, name="row") as row:
+            with when(closes):
+                self._prefetch(row, first + count - 1)
             top = hold(self.tops.load(row * LANES, LANES))
             decay = exp2(self.decays.load(row * LANES, LANES) * factor, _DEGREE)
             self.decays.store(row * LANES, decay)
@@ -183,12 +199,16 @@ def build(name: str, native: bool, dtype: str) -> Any:
     engine = multiplier(Blocks(name, PIECE, PIECE), native)
     with function() as f:
         given = f.arguments(SIGNATURE)
-        with workers(given.threads, llvm=engine.ir(dtype)) as worker:
+        queues = Queues(
+            given.scratch + given.worker_bytes - Queues.FLOATS * 4, given.worker_bytes, given.threads
+        )
+        queues.fill(lambda worker: T.truncdiv(given.batch * given.parts * worker, given.threads))
+        with workers(given.threads, llvm=STEALING_IR + engine.ir(dtype)) as worker:
             (starts,) = given.arrays("starts")
             own = let(given.scratch + worker * given.worker_bytes, "own")
             with loop(given.slots, name="slot") as slot:
                 f.array(own + given.tags_at, "int64", "tags")[2 * slot] = integer(-1)
-            with engine.thread(own), forward_units(given, worker) as queries:
+            with engine.thread(own), forward_units(given, worker, queues) as queries:
                 tile = _Tile(given, engine, dtype, own, queries)
                 start = let(starts[queries.index], "start")
                 length = let(starts[queries.index + 1] - start, "length")
@@ -202,7 +222,7 @@ def build(name: str, native: bool, dtype: str) -> Any:
                         tile.pack(entry)
                         tile.score(entry, entry - first)
                     count = let(end - first, "count")
-                    tile.weigh(count)
+                    tile.weigh(first, count, span == spans - 1)
                     tile.mix(first, count, span == 0)
                 tile.finish()
     return f.schedule()

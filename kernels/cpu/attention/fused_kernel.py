@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from ..tir.builder import Arguments, Array, Expr, Function, T, broadcast, ceildiv, lanes_of, let, loop
 from ..tir.products import share, split
 from ..tir.simd import clear, exp2, hold
+from ..tir.stealing import Queues
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,10 @@ def _unit(call: Arguments, item: Expr, head: Expr, place: Expr) -> Unit:
 
 
 @contextmanager
-def forward_units(call: Arguments, worker: Expr) -> Iterator[Unit]:
+def forward_units(call: Arguments, worker: Expr, queues: Queues | None = None) -> Iterator[Unit]:
+    """The units of a worker's equal share of the parts, or of those that it takes from `queues`."""
     (shares,) = call.arrays("shares")
-    with share(call.batch * call.parts, worker, call.threads) as task:
+    with queues.tasks(worker) if queues else share(call.batch * call.parts, worker, call.threads) as task:
         item, part = split(task, call.parts)
         with loop(let(shares[part]), let(shares[part + 1]), "unit") as number:
             yield _unit(call, item, *split(number, call.units))
