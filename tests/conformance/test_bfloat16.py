@@ -32,6 +32,7 @@ HOST = open_device("cpu")
 FULL = dataclasses.replace(HOST, isa=cpu.AVX512, features=cpu.AVX512.extensions)
 TWINS = dataclasses.replace(HOST, isa=cpu.AVX2 if HOST.isa == cpu.AVX512 else HOST.isa)
 SPMM, ATTENTION = families("spmm", "cpu")["block_bfloat16"], families("attention", "cpu")["tiled_bfloat16"]
+PAIRS = families("spmm", "cpu")["pairs_bfloat16"]
 needs_vectors = pytest.mark.skipif("avx512_bf16" not in HOST.features, reason="the CPU lacks AVX512-BF16")
 
 
@@ -128,6 +129,35 @@ def test_spmm_of_any_shape_layout_and_thread_count(engine, device, width, dtype,
     right()
 
 
+@pytest.mark.parametrize("engine", ["avx512"])
+@pytest.mark.parametrize(("shared", "dtype"), [(True, torch.float32), (False, torch.bfloat16)], ids=str)
+def test_pairs_of_any_shape_and_layout(device, shared, dtype):
+    @settings(max_examples=30)
+    @given(
+        shape=st.tuples(st.integers(1, 200), st.integers(1, 100).map(lambda pairs: 2 * pairs)),
+        rows=st.integers(1, 150),
+        density=st.sampled_from([0.002, 0.1, 0.7]),
+        knobs=st.fixed_dictionaries(
+            {
+                "depth": st.sampled_from([16, 192]),
+                "chunk": st.sampled_from([16, 4096]),
+                "alike": st.booleans(),
+            }
+        ),
+    )
+    def right(shape, rows, density, knobs):
+        kept = torch.rand(shape, generator=torch.Generator().manual_seed(rows)) < density
+        kept[-1, -1] = True
+        config = {"vectors": 4, "members": 4, "shared": shared} | knobs
+        check(PAIRS, Problem("spmm", Mask(kept), dtype, rows), config, device, edit=misaligned)
+
+    def misaligned(operands):
+        values, x, bias = operands
+        return values, x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x), bias
+
+    right()
+
+
 def test_a_row_that_is_not_finite_spoils_no_other(engine, device):
     problem = Problem("spmm", Mask.sliding_window((70, 45), 9), torch.float32, 40)
     values, x, bias = sample(problem)
@@ -182,6 +212,11 @@ def test_the_assembly_has_the_real_instructions(family, engine):
     assert used & (tiles | {"vdpbf16ps"}) == (tiles if engine == "amx" else {"vdpbf16ps"})
 
 
+def test_the_assembly_of_pairs_has_full_width_products():
+    source = PAIRS.source(problems("spmm", torch.bfloat16)[0], {"members": 4, "shared": True}, FULL)
+    assert re.search(r"vdpbf16ps\s.*%zmm", compiler.build(source, FULL.isa.llvm).inspect_source("asm"))
+
+
 def offered(mask, device, dtype=torch.bfloat16, precision=None):
     found = candidates(Problem("spmm", Mask(mask), dtype, 512, precision=precision), device)
     return sorted(
@@ -215,3 +250,11 @@ def test_the_first_trial_fits_the_mask():
     square = cells.repeat_interleave(32, 0).repeat_interleave(32, 1)
     square[5], square[:, 7] = False, False
     assert first(square) == ["amx", 32, False, False]
+
+
+@pytest.mark.parametrize(("height", "members", "shared"), [(1, 4, False), (2, 2, True), (8, 4, True)])
+def test_small_blocks_are_tried_first_in_pairs(height, members, shared):
+    cells = torch.rand(512 // height, 128, generator=torch.Generator().manual_seed(0)) < 0.1
+    mask = cells.repeat_interleave(height, 0).repeat_interleave(4, 1)
+    best = offered(mask, dataclasses.replace(FULL, features={"avx512_bf16"}))[0]
+    assert (best.family, best.config["members"], best.config["shared"]) == ("pairs_bfloat16", members, shared)

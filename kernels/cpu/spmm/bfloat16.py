@@ -161,10 +161,19 @@ def _packer(mask: Mask, config: Config, occupied: np.ndarray) -> Callable[[Tenso
     return slices.packer(slots + np.repeat(2 * member, lengths), int(size), torch.bfloat16)
 
 
-class BlockBfloat16(Family[Cpu]):
-    name = "block_bfloat16"
+class Bfloat16Spmm(Family[Cpu]):
+    """It rounds the weight and x, but neither the bias nor a wider result."""
+
     op = "spmm"
     precision = "bfloat16"
+
+    def reference(self, problem: Problem, config: Config, operands: Operands) -> tuple[Tensor, ...]:
+        values, x, bias = operands
+        return super().reference(problem, config, (values.bfloat16(), x.bfloat16(), bias))
+
+
+class BlockBfloat16(Bfloat16Spmm):
+    name = "block_bfloat16"
     layout_version = 1
 
     def configs(self, problem: Problem, device: Cpu) -> Iterable[Config]:
@@ -206,10 +215,6 @@ class BlockBfloat16(Family[Cpu]):
 
     def source(self, problem: Problem, config: Config, device: Cpu) -> Source:
         return engine_source(build, problem, config["engine"], device, width=config["width"])
-
-    def reference(self, problem: Problem, config: Config, operands: Operands) -> tuple[Tensor, ...]:
-        values, x, bias = operands
-        return super().reference(problem, config, (values.bfloat16(), x.bfloat16(), bias))
 
     def plan(self, problem: Problem, config: Config, device: Cpu, kernel: Any) -> Plan:
         mask, (width, depth, live_rows, live_columns) = problem.mask, _cut(config)

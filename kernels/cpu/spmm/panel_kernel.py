@@ -6,12 +6,14 @@ and transposes the sums into y. `slices.py` lays out the weight to match, and ea
 that multiplies one slice.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from ..tir.builder import (
     ROLLED_IR,
     Array,
     Expr,
+    Function,
     T,
     broadcast,
     ceildiv,
@@ -30,16 +32,23 @@ from .slices import PANEL
 from .slices_kernel import Multiply, Tile, Weight, accumulate, clear
 
 
-def build(tile: Tile, dtype: str, multiply: Multiply) -> Any:
+def build(
+    tile: Tile,
+    dtype: str,
+    multiply: Multiply,
+    activations: Callable[[Expr, str], Any] = Function.array,
+    llvm: str = "",
+) -> Any:
+    """`activations` makes x an array that reads as float32. `llvm` defines what it and `multiply` call."""
     with function() as f:
         given = f.arguments(PANEL)
         scratch, rows, threads, worker_size = given.scratch, given.rows, given.threads, given.worker_size
         ins, outs, depth, chunks = given.ins, given.outs, given.depth, given.chunks
         queues = Queues(scratch + (worker_size - Queues.FLOATS) * 4, worker_size * 4, threads)
         queues.fill(lambda worker: first_task(tile, rows, chunks, worker, threads))
-        with workers(threads, llvm=STEALING_IR + ROLLED_IR) as worker:
+        with workers(threads, llvm=STEALING_IR + ROLLED_IR + llvm) as worker:
             has_bias = given.bias != 0
-            x, y, bias = given.arrays("x y bias", dtype)
+            x, (y, bias) = activations(given.x, dtype), given.arrays("y bias", dtype)
             weight = Weight.of(given, unit=2)
             own = let(scratch + worker * worker_size * 4, "own")
             sums = f.array(own + given.panel_size * 4, "float32", "sums")
