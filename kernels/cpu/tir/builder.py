@@ -195,6 +195,18 @@ def rolled() -> Iterator[None]:
     yield
 
 
+OPAQUE_IR = """
+define i64 @sparta_opaque(i64 %value) alwaysinline {
+  %same = call i64 asm "", "=r,0"(i64 %value) memory(none) nounwind willreturn
+  ret i64 %same
+}"""
+
+
+def opaque(value: Expr) -> Expr:
+    """An integer in a register of its own. LLVM would load adjacent ones as a vector, and pick it apart."""
+    return let(T.call_extern("int64", "sparta_opaque", value))
+
+
 _X86_VECTORS = ",".join(f"~{{xmm{number}}}" for number in range(32))
 FREE_REGISTERS_IR = f"""
 define void @sparta_free_registers() alwaysinline {{

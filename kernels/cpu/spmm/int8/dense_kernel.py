@@ -17,7 +17,6 @@ from ...tir.builder import (
     loop,
     registers,
     rolled,
-    sweep,
     when,
     workers,
 )
@@ -25,7 +24,7 @@ from ...tir.stealing import STEALING_IR, Queues
 from .dense import SIGNATURE, Tile
 from .dot_kernel import dot, dot_ir, spread
 from .quantisation import LINE
-from .quantisation_kernel import Scales, packed_weight, round_row, to_floats
+from .quantisation_kernel import Output, Scales, packed_weight, round_row
 
 _AHEAD = 512
 """How many lanes ahead the weight is prefetched."""
@@ -45,7 +44,7 @@ def build(tile: Tile, form: str, dtype: str) -> Any:
         with workers(
             threads, llvm=STEALING_IR + ROLLED_IR + FREE_REGISTERS_IR + dot_ir(form, tile.lanes)
         ) as worker:
-            x, y, bias = given.arrays("x y bias", dtype)
+            (x,) = given.arrays("x", dtype)
             outputs, levels = packed_weight(given.values, outs)
             own = let(given.scratch + worker * given.worker_size * 4, "own")
             staged, scales = (
@@ -68,26 +67,18 @@ def build(tile: Tile, form: str, dtype: str) -> Any:
                 left = let(strip * tile.width, "left")
                 filled = let(T.min(outs - left, tile.width), "filled")
                 weights = f.array(levels + left * quads * 4, "int32", "weights")
+                output = Output(given, dtype, scales, outputs, top, left)
                 with loop(ceildiv(height, tile.height), name="group") as group:
                     first = let(group * tile.height, "first")
                     count = let(T.min(height - first, tile.height), "count")
-                    corner = let((top + first) * outs + left, "corner")
-                    with loop(count, name="row") as r:
-                        for line in range(0, tile.width, LINE // 4):
-                            y.prefetch(corner + r * outs + line)
                     activations = f.array(own + first * pitch, "int32", "activations")
                     for fewer, most in zip([0, *tile.heights], tile.heights, strict=False):
                         with when(T.And(count > fewer, count <= most)):
                             multiply(tile, most, activations, let(T.truncdiv(pitch, 4)), weights, quads, sums)
                     with loop(count, name="row") as r:
-
-                        def write(i: Expr, n: int) -> None:
-                            total = sums.load(r * tile.width + i, n)
-                            value = to_floats(total, scales.spread(first + r, n), outputs.load(left + i, n))
-                            added = T.if_then_else(given.bias != 0, bias.load(left + i, n), broadcast(0, n))
-                            y.store(corner + r * outs + i, value + added)
-
-                        sweep(filled, tile.lanes, write)
+                        output.write(
+                            first + r, 0, filled, sums, r * tile.width, tile.lanes, ahead=tile.height
+                        )
     return f.schedule()
 
 

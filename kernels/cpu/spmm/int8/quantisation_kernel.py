@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ...tir.builder import (
+    Arguments,
     Array,
     Expr,
     Function,
@@ -15,6 +16,7 @@ from ...tir.builder import (
     loop,
     otherwise,
     registers,
+    sweep,
     vector_type,
     when,
 )
@@ -38,11 +40,6 @@ class Scales:
         integers = self.integers.load(index, lanes).astype(vector_type("int32", lanes))
         return let(self.scales.load(index, lanes)), let(integers)
 
-    def spread(self, index: Expr, lanes: int) -> tuple[Expr, Expr]:
-        """One row's, in every lane."""
-        scale, integer = self.load(index, 1)
-        return broadcast(scale, lanes), broadcast(integer, lanes)
-
 
 def packed_weight(address: Expr, outs: Expr) -> tuple[Scales, Expr]:
     """The outputs' scales, and the address of the levels."""
@@ -61,6 +58,37 @@ def to_floats(sums: Expr, row: tuple[Expr, Expr], output: tuple[Expr, Expr]) -> 
         * output_scale
         * row_scale
     )
+
+
+@dataclass(frozen=True)
+class Output:
+    """The part of y that a task writes, from row `top` and output `left`."""
+
+    given: Arguments
+    dtype: str
+    rows: Scales
+    outputs: Scales
+    top: Expr
+    left: Expr
+
+    def write(
+        self, row: Expr, column: Expr, count: Expr, sums: Array, start: Expr, lanes: int, ahead: int
+    ) -> None:
+        """`count` of one row's sums from `start`, with the bias. It prefetches the row `ahead` of this."""
+        (y, bias), outs = self.given.arrays("y bias", self.dtype), self.given.outs
+        first = let(self.left + column, "first")
+        at = let((self.top + row) * outs + first, "at")
+        scale, zero_point = self.rows.load(row, 1)
+
+        def store(i: Expr, n: int) -> None:
+            own = broadcast(scale, n), broadcast(zero_point, n)
+            value = to_floats(sums.load(start + i, n), own, self.outputs.load(first + i, n))
+            y.prefetch(at + i + ahead * outs, level=1)
+            y.store(
+                at + i, value + T.if_then_else(self.given.bias != 0, bias.load(first + i, n), broadcast(0, n))
+            )
+
+        sweep(count, lanes, store)
 
 
 def round_row(

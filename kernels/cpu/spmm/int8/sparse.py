@@ -36,6 +36,8 @@ SIGNATURE = Signature(
     "zero_row ins outs depth chunks pitch worker_size",
 )
 _SCATTERED: Config = {"vectors": 4, "members": 2, "run": 1, "shared": False}
+PIECE = 256
+"""Outputs that are transposed at a time: a vector of their rows stays in L1."""
 _DEEPEST = 4096
 """Columns in a tile, which 16-bit offsets reach on any CPU."""
 _INTERLEAVING = 0.4
@@ -146,13 +148,16 @@ class _Sparse(Int8Family):
 
     def plan(self, problem: Problem, config: Config, device: Cpu, kernel: Any) -> Plan:
         mask, (outs, ins), depth = problem.mask, problem.mask.shape, config["depth"]
-        height, pitch = config["vectors"] * device.lanes, staged_pitch(ins)
+        lanes, height, pitch = device.lanes, config["vectors"] * device.lanes, staged_pitch(ins)
         bounds = slices.chunk_bounds(
             mask, slices.chunk_count(problem, config["chunk"], height, device.threads), 16
         )
         sliced = (by_quads if config["run"] == 4 else by_columns)(mask, bounds, config, height)
         zero_row = int(np.diff(bounds).max()) + 1
-        floats = (height + device.lanes) * pitch // 4 + height * (zero_row + 3)
+        # The panel and the staged rows, their scales, a transposed piece, and the sums, read in whole squares.
+        floats = (
+            (height + lanes) * pitch // 4 + 2 * height + lanes * (PIECE + lanes) + height * (zero_row + lanes)
+        )
         worker_size = slices.whole_pages(floats + slices.QUEUE_FLOATS)
         call = SIGNATURE.bind(
             kernel,

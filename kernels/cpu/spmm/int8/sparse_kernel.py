@@ -4,17 +4,18 @@ import functools
 from typing import Any
 
 from ...tir.builder import (
+    OPAQUE_IR,
     ROLLED_IR,
     Array,
     Expr,
     Function,
     T,
-    broadcast,
     ceildiv,
     function,
     integer,
     let,
     loop,
+    opaque,
     registers,
     rolled,
     when,
@@ -25,8 +26,8 @@ from ...tir.vectors import transpose
 from ..panel_kernel import first_task
 from ..slices_kernel import Slice, Tile, Weight, accumulate, clear
 from .dot_kernel import dot, dot_ir, interleave, separate, spread
-from .quantisation_kernel import Scales, packed_weight, round_row, to_floats
-from .sparse import SIGNATURE
+from .quantisation_kernel import Output, Scales, packed_weight, round_row
+from .sparse import PIECE, SIGNATURE
 
 
 def build(tile: Tile, shared: bool, form: str, dtype: str) -> Any:
@@ -36,14 +37,16 @@ def build(tile: Tile, shared: bool, form: str, dtype: str) -> Any:
         depth, chunks, pitch, worker_size = given.depth, given.chunks, given.pitch, given.worker_size
         queues = Queues(given.scratch + (worker_size - Queues.FLOATS) * 4, worker_size * 4, threads)
         queues.fill(lambda worker: first_task(tile, rows, chunks, worker, threads))
-        with workers(threads, llvm=STEALING_IR + ROLLED_IR + dot_ir(form, tile.lanes)) as worker:
-            x, y, bias = given.arrays("x y bias", dtype)
+        with workers(threads, llvm=STEALING_IR + ROLLED_IR + OPAQUE_IR + dot_ir(form, tile.lanes)) as worker:
+            (x,) = given.arrays("x", dtype)
             outputs, levels = packed_weight(given.values, outs)
             weight = Weight.of(given, unit=2, values=f.array(levels, "int32"))
             panel = let(given.scratch + worker * worker_size * 4, "panel")
             staged = let(panel + tile.height * pitch, "staged")
             scales = Scales.at(staged + tile.lanes * pitch, tile.height)
-            sums = f.array(staged + tile.lanes * pitch + 8 * tile.height, "int32", "sums")
+            across = let(staged + tile.lanes * pitch + 8 * tile.height)
+            sums = f.array(across + 4 * tile.lanes * (PIECE + tile.lanes), "int32", "sums")
+            across = f.array(across, "int32", "across")
             tiles = let(ceildiv(ins, depth), "tiles")
             held = registers(1, "held", "int64")
             held[0] = integer(-1)
@@ -64,12 +67,7 @@ def build(tile: Tile, shared: bool, form: str, dtype: str) -> Any:
                 left = let(weight.bounds[chunk], "left")
                 count = let(weight.bounds[chunk + 1] - left, "count")
 
-                def finisher(column: Expr, n: int) -> Any:
-                    output = outputs.load(left + column, n)
-                    added = let(T.if_then_else(given.bias != 0, bias.load(left + column, n), broadcast(0, n)))
-                    return lambda row, total: to_floats(total, scales.spread(row, n), output) + added
-
-                write_out(tile, sums, y, let(top * outs + left), outs, height, count, finisher)
+                write_out(tile, sums, across, height, count, Output(given, dtype, scales, outputs, top, left))
     return f.schedule()
 
 
@@ -117,10 +115,10 @@ def multiply(part: Slice, shared: bool) -> list[str]:
 
     def quads(index: Expr) -> list[Expr]:
         if tile.run == 4:
-            start = let(weight.offsets[index] * weight.unit)
+            start = opaque(weight.offsets[index]) * weight.unit
             return [let(part.panel.load(start + r, lanes)) for r in range(0, part.width, lanes)]
-        columns = [let(part.panel.load(weight.offsets[index * 4 + c] * weight.unit, lanes)) for c in range(4)]
-        return interleave(columns)[: part.width // lanes]
+        starts = [opaque(weight.offsets[index * 4 + c]) * weight.unit for c in range(4)]
+        return interleave([let(part.panel.load(start, lanes)) for start in starts])[: part.width // lanes]
 
     with loop(first, first + steps, "step") as step, rolled():
         common = quads(step) if shared else None
@@ -133,24 +131,15 @@ def multiply(part: Slice, shared: bool) -> list[str]:
     return []
 
 
-def write_out(
-    tile: Tile, sums: Array, y: Array, corner: Expr, stride: Expr, height: Expr, columns: Expr, finisher: Any
-) -> None:
-    """Transpose the sums into y. `finisher(column, lanes)` gives the function from a row's sums to floats."""
-    lanes = tile.lanes
-    whole = let(T.truncdiv(columns, lanes), "whole")
-    with loop(ceildiv(height, lanes), name="vector") as v:
-        starts = [let(corner + T.min(v * lanes + i, height - 1) * stride) for i in range(lanes)]
-        with loop(whole, name="square") as q:
-            finish = finisher(q * lanes, lanes)
-            square = transpose(
-                [sums.load((q * lanes + j) * tile.height + v * lanes, lanes) for j in range(lanes)]
-            )
-            # Rows past the last land on it, and so go first.
-            for i in reversed(range(lanes)):
-                y.prefetch(starts[i] + q * lanes + lanes * stride)
-                y.store(starts[i] + q * lanes, finish(v * lanes + i, square[i]))
-    with loop(whole * lanes, columns, "column") as c:
-        finish = finisher(c, 1)
-        with loop(height, name="row") as row:
-            y[corner + row * stride + c] = finish(row, sums[c * tile.height + row])
+def write_out(tile: Tile, sums: Array, across: Array, height: Expr, columns: Expr, output: Output) -> None:
+    """Transpose the sums, a piece at a time into `across`, so that each row of y is written in long runs."""
+    lanes, pitch = tile.lanes, PIECE + tile.lanes
+    with loop(ceildiv(height, lanes), name="vector") as v, loop(ceildiv(columns, PIECE), name="piece") as p:
+        count = let(T.min(columns - p * PIECE, PIECE), "count")
+        with loop(ceildiv(count, lanes), name="square") as q:
+            corner = let((p * PIECE + q * lanes) * tile.height + v * lanes, "corner")
+            square = [sums.load(corner + j * tile.height, lanes) for j in range(lanes)]
+            for i, row in enumerate(transpose(square)):
+                across.store(i * pitch + q * lanes, row)
+        with loop(T.min(height - v * lanes, lanes), name="row") as i:
+            output.write(v * lanes + i, p * PIECE, count, across, i * pitch, lanes, ahead=2)
