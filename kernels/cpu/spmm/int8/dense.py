@@ -86,9 +86,9 @@ class Dense(Int8Family):
         outs, ins = problem.mask.shape
         if not self.serves(problem) or outs * ins > _LARGEST_WEIGHT:
             return []
-        fitting = [height for height in (24, 48, 96, 192) if height == 24 or height * ins <= device.l2 // 2]
+        fitting = [height for height in (24, 48, 96, 192) if height == 24 or height * ins <= 2 * device.l2]
         # Of those that take all the rows at once, the tallest serves other row counts best.
-        return [{"height": h} for h in fitting[-3:] if h < problem.rows or h == fitting[-1]]
+        return [{"height": h} for h in fitting[-2:] if h < problem.rows or h == fitting[-1]]
 
     def work(self, problem: Problem, config: Config, device: Cpu) -> Work:
         (outs, ins), tile, rows = problem.mask.shape, Tile.of(device), problem.rows

@@ -26,7 +26,7 @@ from .dot_kernel import dot, dot_ir, spread
 from .quantisation import LINE
 from .quantisation_kernel import Output, Scales, packed_weight, round_row
 
-_AHEAD = 512
+_AHEAD = 2048
 """How many lanes ahead the weight is prefetched."""
 
 
@@ -72,9 +72,19 @@ def build(tile: Tile, form: str, dtype: str) -> Any:
                     first = let(group * tile.height, "first")
                     count = let(T.min(height - first, tile.height), "count")
                     activations = f.array(own + first * pitch, "int32", "activations")
+                    later = let(quads * (tile.width + T.min(group * 4, tile.width - 4)), "later")
                     for fewer, most in zip([0, *tile.heights], tile.heights, strict=False):
                         with when(T.And(count > fewer, count <= most)):
-                            multiply(tile, most, activations, let(T.truncdiv(pitch, 4)), weights, quads, sums)
+                            multiply(
+                                tile,
+                                most,
+                                activations,
+                                let(T.truncdiv(pitch, 4)),
+                                weights,
+                                quads,
+                                sums,
+                                later,
+                            )
                     with loop(count, name="row") as r:
                         output.write(
                             first + r, 0, filled, sums, r * tile.width, tile.lanes, ahead=tile.height
@@ -83,9 +93,19 @@ def build(tile: Tile, form: str, dtype: str) -> Any:
 
 
 def multiply(
-    tile: Tile, rows: int, activations: Array, pitch: Expr, weights: Array, quads: Expr, sums: Array
+    tile: Tile,
+    rows: int,
+    activations: Array,
+    pitch: Expr,
+    weights: Array,
+    quads: Expr,
+    sums: Array,
+    later: Expr,
 ) -> None:
-    """`rows` rows of bytes by one strip of the weight, into rows of `sums`."""
+    """`rows` rows of bytes by one strip of the weight, into rows of `sums`.
+
+    With several rows, there is time to fetch a part of the next strip into L2: four lanes a step, from `later`.
+    """
     lanes, places = tile.lanes, range(0, rows * tile.width, tile.lanes)
     free_registers()
     acc = registers(rows * tile.width, "acc", "int32")
@@ -94,6 +114,8 @@ def multiply(
     with loop(T.max(quads, 1), name="quad") as q, rolled():
         for line in range(0, tile.width, LINE // 4):
             weights.prefetch(q * tile.width + line + _AHEAD, level=1)
+        if rows > 2:
+            weights.prefetch(later + q * 4)
         vectors = [let(weights.load(q * tile.width + v, lanes)) for v in range(0, tile.width, lanes)]
         for r in range(rows):
             quad = spread(activations[r * pitch + q], lanes)

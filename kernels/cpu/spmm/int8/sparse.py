@@ -42,7 +42,6 @@ _DEEPEST = 4096
 """Columns in a tile, which 16-bit offsets reach on any CPU."""
 _INTERLEAVING = 0.4
 """Cycles for each vector that it gives."""
-_SLACK = 1.3
 
 
 def build(lanes: int, vectors: int, members: int, run: int, shared: bool, form: str, dtype: str) -> Any:
@@ -89,11 +88,11 @@ def _steps(mask: Mask, tile: Config) -> float:
 
 
 def _step_cycles(tile: Config, device: Cpu, missed: float = 0) -> float:
-    """One member's, for one vector of rows. A core does two loads a cycle, or reads 32 bytes of L2."""
+    """One member's, for one vector of rows, if a share of the panel's loads `missed` L1."""
     sharing = tile["members"] if tile["shared"] else 1
     arithmetic = Dot.of(device).cycles + (tile["run"] == 1) * _INTERLEAVING / sharing
     loads = (1 / sharing + 1 / tile["vectors"]) / 2
-    return 1.15 * max(arithmetic, loads) + missed * device.lanes / 16 / sharing
+    return 1.3 * max(arithmetic, loads) + missed * device.lanes / 24 / sharing
 
 
 class _Sparse(Int8Family):
@@ -122,13 +121,13 @@ class _Sparse(Int8Family):
         steps += visits * (config["run"] == 1) * 3 / 8
 
         # Cycles for one vector of rows.
-        missed = max(0.0, 1 - 0.7 * device.l1 / (min(depth, ins) * height))
+        missed = max(0.0, 1 - 0.8 * device.l1 / (min(depth, ins) * height))
         multiply = steps * _step_cycles(config, device, missed) + 3 * visits
         rounding = (ins * 3 + 60 * device.lanes) * min(chunks, max(1, device.threads / panels))
         refills = chunks * ins * device.lanes / 48
-        cycles = (multiply + refills) * (used + panels) * vectors / (vectors + 1) + (
-            rounding + 4 * outs
-        ) * used
+        # A short panel of single columns loads as much as a full one.
+        loaded = panels * vectors if config["run"] == 1 else (used + panels) * vectors / (vectors + 1)
+        cycles = (multiply + refills) * loaded + (rounding + 8 * outs) * used
 
         weights = steps * (4 + 8 / config["run"] / (config["members"] if config["shared"] else 1))
         activations = problem.rows * (ins + outs) * problem.dtype.itemsize
@@ -154,7 +153,7 @@ class _Sparse(Int8Family):
         )
         sliced = (by_quads if config["run"] == 4 else by_columns)(mask, bounds, config, height)
         zero_row = int(np.diff(bounds).max()) + 1
-        # The panel and the staged rows, their scales, a transposed piece, and the sums, read in whole squares.
+        # The panel, the staged rows, their scales, a transposed piece, and whole squares of sums.
         floats = (
             (height + lanes) * pitch // 4 + 2 * height + lanes * (PIECE + lanes) + height * (zero_row + lanes)
         )
@@ -184,7 +183,7 @@ def _pack(indptr: np.ndarray, slots: np.ndarray, size: int, values: Tensor) -> T
 
 def _worth_trying(mask: Mask, device: Cpu, tiles: list[Config], rival: float) -> list[Config]:
     """Those whose inner loops take not much over `rival`'s cycles or dense's. A tiny mask tries them all."""
-    most = _SLACK * min(rival, math.prod(mask.shape) / 4 * Dot.of(device).cycles)
+    most = min(1.3 * rival, 1.1 * math.prod(mask.shape) / 4 * Dot.of(device).cycles)
     return [t for t in tiles if mask.nnz < 4096 or _steps(mask, t) * _step_cycles(t, device) <= most]
 
 
