@@ -54,6 +54,12 @@ def test_a_layout_changes_only_with_its_version(name):
     )
 
 
+def test_every_compiled_family_has_a_version():
+    known = [family for op in all_ops() for family in families(op, "cpu").values()]
+    compiled = [family for family in known if ".kernels.cpu." in type(family).__module__]
+    assert [family.name for family in compiled if family.layout_version is None] == []
+
+
 def new_record(family):
     """For the largest case that the family serves."""
     served = (

@@ -104,7 +104,7 @@ def multiply(
 ) -> None:
     """`rows` rows of bytes by one strip of the weight, into rows of `sums`.
 
-    With several rows, there is time to fetch a part of the next strip into L2: four lanes a step, from `later`.
+    Several rows leave time to fetch part of the next strip into L2: four lanes a step, from `later`.
     """
     lanes, places = tile.lanes, range(0, rows * tile.width, tile.lanes)
     free_registers()
