@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ _WIDTHS = (256, 384, 512, 640, 768, 1024, 1536, 2048, 3072, 4096)
 _ROWS = (1, 2, 8, 24, 50, 64, 128, 128, 197, 256, 256, 384, 512, 512, 1024)
 _SPARSITIES = (0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.9, 0.95, 0.98)
 _BLOCKS = ((1, 1),) * 8 + ((4, 1), (1, 4), (4, 4), (16, 16))
+_LOWERED = [(torch.float32, "int8")] * 3 + [(torch.float32, "bfloat16"), (torch.bfloat16, None)]
 _MOST_PRODUCTS, _MOST_KEPT = 2e8, 6e5
 
 
@@ -49,6 +51,14 @@ def _conv2d(chance: random.Random) -> Problem:
     mask = Mask(weight_mask(chance, outs, ins * window.taps, chance.choice(_SPARSITIES[3:])))
     params = window.params(side * stride, side * stride, chance.random() < 0.4)
     return Problem("conv2d", mask, torch.float32, chance.choice([1, 1, 2, 6]), params)
+
+
+def lowered(chance: random.Random, problem: Problem) -> Problem:
+    """With a precision, or in bfloat16. Unpruned layers pose such problems too."""
+    dtype, precision = chance.choice(_LOWERED)
+    unpruned = precision and chance.random() < 0.15
+    mask = Mask(torch.ones(problem.mask.shape, dtype=torch.bool)) if unpruned else problem.mask
+    return replace(problem, mask=mask, dtype=dtype, precision=precision)
 
 
 GENERATORS = {"spmm": _linear("spmm"), "weight_grad": _linear("weight_grad"), "conv2d": _conv2d}

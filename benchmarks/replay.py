@@ -35,11 +35,12 @@ def _needed(order: Iterable[Trial], trials: Sequence[Trial]) -> int:
     return next(count for count, trial in enumerate(order, 1) if (trial.ms or math.inf) <= good)
 
 
-def _guided(model: CostModel, trials: Sequence[Trial]) -> Iterator[Trial]:
-    """The strategy sees a time only after it has asked for that trial."""
+def _guided(model: CostModel | None, trials: Sequence[Trial]) -> Iterator[Trial]:
+    """The strategy sees a time only after it has asked for that trial. With no model, it knows no more."""
     results = {trial.identity: trial for trial in trials}
     blind, done = [replace(trial, ms=None) for trial in trials], list[Trial]()
-    for candidate in strategies.guided(blind, model.predict(blind), done, model.unknown(blind)):
+    expected, unknown = (model.predict(blind), model.unknown(blind)) if model else ([1.0] * len(blind), ())
+    for candidate in strategies.guided(blind, expected, done, unknown):
         done.append(results[candidate.identity])
         yield done[-1]
 
@@ -52,6 +53,9 @@ def replay(problems: list[list[Trial]], folds: int = 5) -> dict[str, list[int]]:
         for trials in (own for own in problems[fold::folds] if len(own) > TRIALS):
             needed["xgboost"].append(_needed(_guided(model, trials), trials))
             needed["analytic order"].append(_needed(strategies.grid(trials), trials))
+            needed["guided by trials alone"].append(
+                _needed(_guided(None, [*strategies.shuffled(trials, 0)]), trials)
+            )
             needed["random"] += [_needed(strategies.shuffled(trials, s), trials) for s in range(_SHUFFLES)]
     return needed
 

@@ -49,11 +49,11 @@ class Bench:
             torch.backends.cuda.matmul.fp32_precision = "tf32" if problem.tf32 else "ieee"
         self.device = open_device(device)
         self._problem, self._op = problem, all_ops()[problem.op]
-        self._check: Check | None = Check(problem, self._sample(problem))
         self._evict = (evict or evictor()) if cold else None
 
     def close(self) -> None:
-        self._check = self._evict = None
+        self._evict = None
+        self._own_check: Check | None = None
         self._timed: Operands = ()
         self._waits = Waits()
         self._plans: dict[str, Callable[..., Any]] = {}
@@ -65,8 +65,12 @@ class Bench:
         assert self.device
         return self.device.compile(source)
 
-    def check(self, candidate: Built) -> None:
-        self._checked(candidate)
+    def check(self, candidate: Built, rows: int) -> None:
+        """Plan a candidate for the problem, and check it on so many rows."""
+        problem = dataclasses.replace(self._problem, rows=rows)
+        Check(problem, self._sample(problem))(
+            self._plan(candidate), self._family(candidate), candidate.config
+        )
 
     def trial(self, candidate: Built, pacer: Built | None) -> list[float]:
         """Check a candidate, then time it in turn with the pacer, so that drift affects both alike."""
@@ -87,7 +91,6 @@ class Bench:
 
     def profile(self, winner: Built, dense: Built) -> list[list[float]]:
         """`[rows, winner's ms, dense ms]` at each of the op's probe rows, where the winner is checked too."""
-        assert self._check
         points = []
         for rows in self._op.probe_rows:
             problem = dataclasses.replace(self._problem, rows=rows)
@@ -111,12 +114,16 @@ class Bench:
         self._model = self._model or CostModel()
         return self._model.predict(candidates), self._model.unknown(candidates)
 
+    @property
+    def _check(self) -> Check:
+        self._own_check = self._own_check or Check(self._problem, self._sample(self._problem))
+        return self._own_check
+
     def _sample(self, problem: Problem) -> Operands:
         assert self.device
         return self._op.sample(problem, torch.Generator(self.device.torch_device).manual_seed(problem.rows))
 
     def _race(self, entrants: list[Built], budget_ms: float, least: int) -> list[float]:
-        assert self._check
         self._timed = self._timed or _other_values(self._check.operands)
         return self._race_on(self._problem, self._timed, entrants, budget_ms, least)
 
@@ -172,7 +179,6 @@ class Bench:
         """The candidate's `run`, which has passed the check."""
         run = self._plans.pop(built.identity, None)
         if run is None:
-            assert self._check
             run = self._plan(built)
             self._check(run, self._family(built), built.config)
         self._plans[built.identity] = run

@@ -16,7 +16,7 @@ from sparta_tune.store import Key, Trial, Winner, digest, read_lines
 
 _ALIKE = 1.1
 _OUT_OF_REACH = 2.0
-"""How much slower than the best a family's estimate is matters no more beyond this many times."""
+"""How much slower than the winner's a family's estimate is matters no more beyond this many times."""
 _MOST_FILES = 20
 
 
@@ -43,7 +43,7 @@ class Precedents:
                         self.add(Winner(**record))  # type: ignore[arg-type]
 
     def add(self, winner: Winner) -> None:
-        if winner.estimates:
+        if winner.family in winner.estimates:
             self._winners[_place(winner.key)].append(winner)
 
     def find(self, key: Key, candidates: Sequence[Trial], cold: bool) -> Winner | None:
@@ -54,7 +54,7 @@ class Precedents:
             for winner in self._winners[_place(key)]
             if winner.cold >= cold
             and own.keys() <= set(winner.met or ())
-            and _are_alike(own, winner.estimates)
+            and _are_alike(own, winner.estimates, _OUT_OF_REACH * winner.estimates[winner.family])
             and any((winner.family, winner.config) == (t.family, t.config) for t in candidates)
         ]
         calm = [winner for winner in alike if not winner.disturbed]
@@ -80,7 +80,6 @@ def _place(key: Key) -> str:
     return digest(key | {"mask": None})
 
 
-def _are_alike(a: dict[str, float], b: dict[str, float]) -> bool:
-    ceiling = _OUT_OF_REACH * min(a.values())
+def _are_alike(a: dict[str, float], b: dict[str, float], ceiling: float) -> bool:
     pairs = ([min(ceiling, side.get(family, ceiling)) for side in (a, b)] for family in a | b)
     return all(max(pair) <= _ALIKE * min(pair) for pair in pairs)

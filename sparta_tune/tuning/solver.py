@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from sparta_tune.families import DENSE
+from sparta_tune.ops import Problem, all_ops
 from sparta_tune.store import Trial, TrialLog, Winner, thumbnail, winner_key
 from sparta_tune.tuning.candidate import candidate, candidates
 from sparta_tune.tuning.outcome import Outcome, Settings
@@ -16,6 +17,8 @@ from sparta_tune.tuning.worker import CandidateError
 
 _CHALLENGES = 4
 """Trials for each family that an earlier winner never met."""
+_CHECKED_ROWS = 131
+"""Two of the tallest panels, and a ragged end."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,11 @@ class Request:
     tick: Callable[[], None]
     holder: Outcome | None
     """An earlier winner that lacks nothing but to have met some families."""
+
+
+def _rows_to_check(problem: Problem) -> int:
+    """The kernel has passed at all the rows, and at others. What is new is the layout, which they all use."""
+    return min(problem.rows, _CHECKED_ROWS) if all_ops()[problem.op].probe_rows else problem.rows
 
 
 class Solver:
@@ -76,7 +84,7 @@ class Solver:
             session.dense_ms = winner.dense_ms
             try:
                 built = session.build(winner.family, winner.config)
-                session.ask("check", built)
+                session.ask("check", built, _rows_to_check(session.problem))
             except CandidateError:
                 return None  # the search will meet the fault again, and report it
             self.trials += 1

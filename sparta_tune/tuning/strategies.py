@@ -9,7 +9,7 @@ from sparta_tune.store import Trial
 ALGOS = ("xgboost", "random", "grid")
 
 _FAIR_CHANCE = 1.5
-"""A family gets a trial if its best candidate is expected within this many times the best of all."""
+"""A family gets a trial if its best candidate is expected within this many times the best that is known."""
 _HOPELESS = 1.3
 """Once the trials so far put a candidate at this many times the best, it is not worth one."""
 _FAILURE = 1.5
@@ -44,8 +44,9 @@ def guided(
     """
     expected = {trial.identity: ms for trial, ms in zip(candidates, expected_ms, strict=True)}
     left = sorted(candidates, key=lambda trial: expected[trial.identity])
+    best = min((expected[trial.identity] for trial in left if trial.family not in unknown), default=0)
     for trial in left:
-        hopeful = trial.family in unknown or expected[trial.identity] < _FAIR_CHANCE * min(expected_ms)
+        hopeful = trial.family in unknown or expected[trial.identity] < _FAIR_CHANCE * best
         if hopeful and all(other.family != trial.family for other in done):
             yield trial
     while True:

@@ -212,7 +212,7 @@ class Tuner:
         session.dense_ms = winner.dense_ms
         try:
             built = session.build(winner.family, winner.config)
-            session.ask("check", built)
+            session.ask("check", built, session.problem.rows)
             session.ask("profile", built, Built(DENSE, {}))
         except CandidateError as error:
             missed = Outcome(reason=f"the cached winner could not be rebuilt: {error}")

@@ -85,4 +85,14 @@ def test_a_family_that_the_prior_never_saw_is_tried_whatever_its_estimate():
         done.clear()
         for trial in strategies.guided(offered, model.predict(offered), done, model.unknown(offered)):
             done.append(replace(trial, ms=1.0))
-        assert [trial.family for trial in done].index("new") <= (0 if factor < 1 else 2)
+        order = [trial.family for trial in done]
+        assert order.index("new") <= (0 if factor < 1 else 2) and order.count("new") == 1
+
+
+def test_a_new_family_that_overrates_itself_does_not_crowd_out_the_known():
+    offered = [Trial("", {}, "new", {"size": size}, {}, 0.1) for size in range(1, 30)]
+    offered.append(Trial("", {}, "known", {}, {}, 1.0))
+    done = []
+    for trial in strategies.guided(offered, [trial.estimate_ms for trial in offered], done, {"new"}):
+        done.append(replace(trial, ms=2.0))
+    assert [trial.family for trial in done[:2]] == ["new", "known"]

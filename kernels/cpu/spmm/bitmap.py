@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 
 from sparta_tune.backends import Source, Work
 from sparta_tune.backends.cpu import Cpu, tir_source
@@ -96,18 +97,27 @@ def build(lanes: int, height: int, dtype: str) -> Any:
 
 def by_bitmaps(mask: Mask, lanes: int, ways: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each slice's first step, the `(column, bits)` entries, and where each kept value goes."""
-    (outs, ins), rows = mask.shape, mask.row_indices().astype(np.int64)
-    cells = rows // lanes * ins + mask.indices
-    order = np.argsort(cells, kind="stable")
-    first = np.flatnonzero(np.diff(cells[order], prepend=-1))
-    owner, column = np.divmod(cells[order[first]], ins)
-    counts, rank = slices.ranks(owner, -(-outs // lanes))
+    outs, ins = mask.shape
+    firsts = np.append(mask.indptr[:-1:lanes], mask.nnz).astype(np.int32)
+    # With a slice's rows run together, transposing twice is a stable counting sort by column.
+    positions = np.arange(mask.nnz, dtype=np.int32)
+    merged = scipy.sparse.csr_array((positions, mask.indices, firsts), (len(firsts) - 1, ins)).tocsc().tocsr()
+    order, columns = merged.data, merged.indices
+    opens = np.ones(mask.nnz + 1, dtype=bool)
+    np.not_equal(columns[1:], columns[:-1], out=opens[1:-1])
+    opens[firsts] = True
+    edges = np.flatnonzero(opens)
+    counts = np.diff(np.searchsorted(edges, firsts))
     starts = offsets_of(-(-counts // ways))
+
+    bit = np.repeat((1 << np.arange(outs) % lanes).astype(np.uint16), mask.row_lengths())
+    sums = np.zeros(mask.nnz + 1, dtype=np.uint16)  # they wrap around, and their differences are still right
+    np.cumsum(bit.take(order), out=sums[1:])
     entries = np.zeros((starts[-1] * ways, 2), dtype=np.uint16)
-    bits = np.add.reduceat(1 << rows[order] % lanes, first)
-    entries[starts[owner] * ways + rank] = np.column_stack([column, bits])
-    slots = np.empty_like(order)
-    slots[order] = np.arange(mask.nnz)
+    at = np.repeat(starts[:-1] * ways - offsets_of(counts)[:-1], counts) + np.arange(len(edges) - 1)
+    entries[at, 0], entries[at, 1] = columns[edges[:-1]], np.diff(sums[edges])
+    slots = np.empty(mask.nnz, dtype=np.int64)
+    slots[order] = positions
     return starts, entries, slots
 
 

@@ -24,6 +24,8 @@ from . import slices
 _MOST_PADDING = 1.8
 """Products per kept weight. Past it a block never wins; a tiny mask tries them all the same."""
 _SAMPLED_STRIPS, _STRIP_ROWS = 4, 96
+_MOST_MARKS = 64
+"""For each entry. Up to so many, marking cells is quicker than sorting them."""
 
 
 def build(lanes: int, vectors: int, members: int, run: int, dtype: str) -> Any:
@@ -41,9 +43,7 @@ def _groups(mask: Mask, breaks: np.ndarray, members: int, alike: bool) -> np.nda
     live = np.flatnonzero(mask.row_lengths())
     opens = np.diff(np.searchsorted(breaks, live, side="right"), prepend=-1) > 0
     if alike:
-        noise = np.random.default_rng(0).integers(1 << 40, size=mask.shape[1])
-        patterns = np.add.reduceat(noise[mask.indices], mask.indptr[live]) if len(live) else live
-        opens |= np.diff(patterns, prepend=-1) != 0
+        opens |= _opens_pattern(mask)
         opens = slices.ranks(np.cumsum(opens), 0)[1] % members == 0
     else:
         opens |= np.diff(live // members, prepend=-1) > 0
@@ -52,11 +52,24 @@ def _groups(mask: Mask, breaks: np.ndarray, members: int, alike: bool) -> np.nda
     return group
 
 
+@functools.lru_cache(maxsize=1)
+def _opens_pattern(mask: Mask) -> np.ndarray:
+    """Whether each non-empty row keeps other columns than the one before."""
+    live = np.flatnonzero(mask.row_lengths())
+    noise = np.random.default_rng(0).integers(1 << 40, size=mask.shape[1])
+    patterns = np.add.reduceat(noise.take(mask.indices), mask.indptr[live]) if len(live) else live
+    return np.asarray(np.diff(patterns, prepend=-1) != 0)
+
+
 @functools.lru_cache(maxsize=64)
 def _blocks_per_entry(sample: Mask, members: int, run: int, alike: bool) -> float:
     group = _groups(sample, np.zeros(1), members, alike)
-    cells = group[sample.row_indices()] * sample.shape[1] + sample.indices // run
-    return float(np.count_nonzero(np.diff(np.sort(cells), prepend=-1)) / max(1, sample.nnz))
+    cells = np.repeat(group * sample.shape[1], sample.row_lengths()) + sample.indices // run
+    if (size := (group.max(initial=0) + 1) * sample.shape[1]) > _MOST_MARKS * sample.nnz:
+        return float(np.count_nonzero(np.diff(np.sort(cells), prepend=-1)) / max(1, sample.nnz))
+    marks = np.zeros(size, dtype=bool)
+    marks[cells] = True
+    return float(np.count_nonzero(marks) / max(1, sample.nnz))
 
 
 @functools.lru_cache(maxsize=1)
