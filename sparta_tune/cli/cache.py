@@ -120,7 +120,7 @@ def import_winners(
     cache = Cache(cache_dir)
     winners, release = import_bundle(cache, bundle)
     print(f"imported {len(winners)} winners into {cache.folder}")
-    for difference, count in foreign(winners).items():
-        complain(f"{count} of them will not run on this machine as it is set up: {difference}")
+    for verdict, count in foreign(winners).items():
+        complain(f"{count} of them {verdict}")
     if release != sparta_tune.__version__:
         complain(f"the bundle is from release {release}: kernels that have changed since need a compiler")

@@ -59,17 +59,20 @@ def source_of(winner: Winner) -> str:
 
 
 def foreign(winners: Iterable[Winner]) -> Counter[str]:
-    """How many winners this machine will not run, by what differs."""
+    """How many winners are not this machine's own, by what that means and what differs."""
     found: Counter[str] = Counter()
     for winner in winners:
         try:
             device = open_device(_kind(winner))
             differing = differences(hardware_key(device), hardware_of(winner.key))
-            if not differing and (obstacle := winner.obstacle(device)):
-                differing = [obstacle]
+            obstacle = winner.obstacle(device)
+            runs = not obstacle and winner.key["target"] == device.target
+            differing += [obstacle] if obstacle and winner.key["target"] == device.target else []
         except Unavailable as error:
-            differing = [f"they are for {winner.key['device']}, and {error}"]
-        found.update([", ".join(differing)] if differing else [])
+            runs, differing = False, [f"they are for {winner.key['device']}, and {error}"]
+        verdict = "can only be borrowed, which strict=True refuses," if runs else "will not run"
+        if differing:
+            found[f"{verdict} on this machine as it is set up: {', '.join(differing)}"] += 1
     return found
 
 

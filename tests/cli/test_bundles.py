@@ -63,11 +63,18 @@ def test_a_new_process_with_new_weights_needs_no_trial_no_compiler_and_no_worker
     ]
 
 
-def test_on_another_machine_it_is_never_run_and_the_difference_is_named(cli, members, monkeypatch):
+def test_on_a_like_machine_it_says_that_they_are_borrowed(cli, members, monkeypatch):
     here = open_device("cpu")
     monkeypatch.setattr(cpu, "open_device", lambda _: dataclasses.replace(here, name="another CPU"))
+    said = cli("cache", "import", "all.zip", "--cache-dir", "new").err
+    assert "2 of them can only be borrowed" in said and f"another CPU here and {here.name} there" in said
+
+
+def test_on_another_machine_it_is_never_run_and_the_difference_is_named(cli, members, monkeypatch):
+    here = open_device("cpu")
+    monkeypatch.setattr(cpu, "open_device", lambda _: dataclasses.replace(here, openmp=False))
     monkeypatch.setattr(cpu.Cpu, "load", lambda *_: pytest.fail("foreign code was loaded"))
-    difference = f"device is another CPU here and {here.name} there"
+    difference = f"target is {here.isa.name}-serial here and {here.target} there"
     ran = cli("cache", "import", "all.zip", "--cache-dir", "new")
     assert f"2 of them will not run on this machine as it is set up: {difference}" in ran.err
     layer = pruned()

@@ -30,7 +30,7 @@ def within(old, new, same=lambda old, new: old == new):
 @pytest.fixture
 def imported(cli, tmp_path, released_machine):
     shutil.copytree(FOLDER, tmp_path, dirs_exist_ok=True)
-    assert "will not run" not in cli("cache", "import", "bundle.zip").err
+    assert "on this machine" not in cli("cache", "import", "bundle.zip").err
 
 
 @pytest.mark.parametrize("name", ["mask.npz", "mask.npy", "mask.mtx", "mask.smtx", "heads.npz"])
