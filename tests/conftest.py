@@ -1,3 +1,4 @@
+import math
 import shutil
 
 import pytest
@@ -29,3 +30,15 @@ def cache_dir(tmp_path_factory, monkeypatch, compiled_kernels):
 def fresh_compiler():
     """Torch counts every compiled `nn.Sequential` of a process against one limit on recompiles."""
     torch.compiler.reset()
+
+
+@pytest.fixture(autouse=True)
+def winners_stay_bound(monkeypatch):
+    """Or whether a tiny model runs its kernels would depend on the clock."""
+    for name, value in {
+        "_PAYS": math.inf,
+        "_SLOWER": math.inf,
+        "_MODULE_SECONDS": 0,
+        "_MODEL_SECONDS": 0,
+    }.items():
+        monkeypatch.setattr(f"sparta_tune.model.audit.{name}", value)

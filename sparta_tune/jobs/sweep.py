@@ -14,8 +14,7 @@ from sparta_tune.backends import open_device
 from sparta_tune.families import DENSE
 from sparta_tune.model import tune
 from sparta_tune.model.duel import duel
-from sparta_tune.model.sample import Sample
-from sparta_tune.model.survey import require_module
+from sparta_tune.model.sample import Sample, require_module
 from sparta_tune.sparsify import Blocks, prune
 from sparta_tune.sparsify.checks import proportion
 from sparta_tune.sparsify.shapers import ScoreShaper, Shaped

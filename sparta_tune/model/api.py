@@ -1,26 +1,29 @@
 """`tune`, `load`, `refresh` and `restore`."""
 
+import functools
+import numbers
 import os
-import sys
 import warnings
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
-from sparta_tune.families import DENSE
-from sparta_tune.model import discovery
+from sparta_tune.model import accuracy, audit, binding, discovery, reporting
+from sparta_tune.model.baseline import without_kernels
+from sparta_tune.model.binding import Outcomes
 from sparta_tune.model.patch import patch_of
-from sparta_tune.model.report import LayerReport, Report
-from sparta_tune.model.speedup import measure_speedup
-from sparta_tune.model.survey import Survey, Task, require_module
+from sparta_tune.model.precision import Precision
+from sparta_tune.model.report import Report
+from sparta_tune.model.sample import require_module
+from sparta_tune.model.survey import Survey, Task
+from sparta_tune.model.time_split import time_split
 from sparta_tune.runtime.layer import Layer
 from sparta_tune.runtime.tensors import has_memory
 from sparta_tune.runtime.writes import unmark
 from sparta_tune.store import Cache
 from sparta_tune.tuning import Outcome, Settings, Tuner
-
-_INTERRUPTED = "not tuned: interrupted"
 
 
 def tune(
@@ -36,6 +39,8 @@ def tune(
     cache_dir: str | os.PathLike[str] | None = None,
     force: bool = False,
     progress: bool | None = None,
+    precision: Precision = None,
+    max_error: float | None = None,
 ) -> Report:
     """Make the model's pruned layers and sparse modules run their fastest kernels, in place.
 
@@ -51,33 +56,46 @@ def tune(
         cache_dir: Where winners are kept; else `$SPARTA_TUNE_CACHE`, else the user's cache directory.
         force: Search even where the cache has a winner.
         progress: Show a progress bar. By default, one shows on a terminal and in a notebook.
+        precision: "bfloat16" or "int8": without gradients, layers may compute in that precision or a higher
+            one, unpruned linear layers too. Also a mapping from names or globs to one of those or None.
+        max_error: The most for `Report.error`. The most sensitive layers are raised to a higher precision.
 
     Ctrl-C ends the search, and returns a report that lists what is left. On any error the model is as it was.
     """
-    with Tuner(Cache(cache_dir), Settings(algo, max_trials, time_budget, force)) as tuner:
-        survey = Survey(model, sample_inputs, masks, rows, backward)
-        try:
-            outcomes = _solve(tuner, survey.tasks, progress)
-            _bind(survey, outcomes)
-        except BaseException:
-            survey.undo()
-            raise
-    speedup, notes = None, list(tuner.notes)
-    interrupted = any(outcome.reason == _INTERRUPTED for outcome in outcomes)
-    if not interrupted and tuner.seconds_left > 0 and any(outcome.winner for outcome in outcomes):
-        try:
-            speedup = measure_speedup(survey, tuner.seconds_left)
-        except (Exception, KeyboardInterrupt) as error:  # the tuning itself is done
-            interrupted = isinstance(error, KeyboardInterrupt)
-            notes.append(f"The whole model was not timed: running it again ended in {error!r}")
-    if left := list(
-        dict.fromkeys(t.name for t, o in zip(survey.tasks, outcomes, strict=True) if not o.winner)
+    if max_error is not None and not (isinstance(max_error, numbers.Real) and max_error >= 0):
+        raise ValueError(f"max_error must be a number, 0 or more, or None, not {max_error!r}")
+    with (
+        Tuner(Cache(cache_dir), Settings(algo, max_trials, time_budget, force)) as tuner,
+        Survey(model, sample_inputs, masks, rows, backward, precision) as survey,
     ):
-        notes.append(f"Left to tune: {', '.join(name or '(model)' for name in left)}")
-    for reason in dict.fromkeys(o.reason for o in outcomes if o.unavailable):
+        if max_error is not None and not survey.has_floating_output:
+            raise ValueError(
+                "max_error needs a floating-point output to judge, and the sample gives none; "
+                "have it return scores, as model(ids).logits does, and not tokens or labels"
+            )
+        solve = functools.partial(binding.solve, tuner, weight_bytes=survey.weight_bytes, progress=progress)
+        outcomes = solve(survey.tasks)
+        binding.bind(outcomes)
+        interrupted = tuner.deadline == binding.AT_ONCE
+        has_time = not interrupted and tuner.seconds_left > 0
+        with survey.sample.undisturbed():
+            if max_error is not None:
+                accuracy.limit_error(
+                    survey, outcomes, max_error, solve, lambda: has_time and tuner.seconds_left > 0
+                )
+            survey.pack()
+    report = Report([], tuner.trials, notes=list(tuner.notes), interrupted=interrupted)
+    report = _checked(survey, outcomes, report, tuner.seconds_left if has_time else 0)
+    if max_error is not None and report.error is not None and report.error > max_error:
+        report.notes.append(f"Rounding alone gives an error of {report.error:.1e}, which is over max_error")
+    for reason in dict.fromkeys(outcome.reason for outcome in outcomes.values() if outcome.unavailable):
         warnings.warn(f"the model stays dense: {reason}", stacklevel=2)
-    log = str(tuner.log.path) if tuner.log.path.exists() else None
-    return Report(_layers(survey, outcomes), tuner.trials, speedup, notes, log, interrupted)
+    if not tuner.log.path.exists():
+        return report
+    if report.speedup:
+        whole = {name: getattr(report, name) for name in ("dense_ms", "tuned_ms", "error", "time_split")}
+        tuner.log.write("model", {"name": type(model).__name__, **whole})
+    return replace(report, log=str(tuner.log.path))
 
 
 def load(
@@ -89,32 +107,63 @@ def load(
     backward: bool = False,
     cache_dir: str | os.PathLike[str] | None = None,
     strict: bool = False,
+    precision: Precision = None,
 ) -> Report:
     """`tune` from the cache alone: never searches.
 
-    A layer with no winner stays dense, with a warning that names what differs from the nearest entry. With
-    `strict` that is a `LookupError`, and the model is as it was.
+    A layer takes the nearest winner for its mask, from other rows, threads or a like processor, and the
+    report says so. One with none stays dense, with a warning that names the cause. `strict` binds exact
+    winners only, and all of them: a miss is a `LookupError`, and the model is as it was.
     """
     with Tuner(Cache(cache_dir), Settings()) as tuner:
-        survey = Survey(model, sample_inputs, masks, rows, backward)
-        try:
-            distinct = {task.identity: task for task in survey.tasks}
-            found = {key: tuner.lookup(task.problem, task.device) for key, task in distinct.items()}
-            outcomes = [found[task.identity] for task in survey.tasks]
-            misses = [(task, o) for task, o in zip(survey.tasks, outcomes, strict=True) if not o.winner]
-            if misses:
-                task, outcome = misses[0]
+        found: dict[Any, Outcome] = {}
+
+        def look_up(task: Task) -> Outcomes:
+            if task.identity not in found:
+                found[task.identity] = tuner.lookup(task.problem, task.device, nearest=not strict)
+            return {task: found[task.identity]}
+
+        def meet(task: Task) -> None:  # the sample then runs at its tuned speed
+            binding.bind(look_up(task))
+
+        with Survey(model, sample_inputs, masks, rows, backward, precision, meet) as survey:
+            outcomes = {task: look_up(task)[task] for task in survey.tasks}
+            if misses := [task for task, outcome in outcomes.items() if not outcome.winner]:
                 others = f" and {len(misses) - 1} more" if len(misses) > 1 else ""
-                where = f"{task.name or 'the model'}{others}"
-                message = f"no winner in {tuner.cache.folder} for {where}: {outcome.reason}"
+                where = f"{misses[0].name or 'the model'}{others}"
+                message = f"no winner in {tuner.cache.folder} for {where}: {outcomes[misses[0]].reason}"
                 if strict:
                     raise LookupError(message)
                 warnings.warn(f"{message}; running dense there", stacklevel=2)
-            _bind(survey, outcomes)
-        except BaseException:
-            survey.undo()
-            raise
-    return Report(_layers(survey, outcomes))
+            binding.bind(outcomes)
+            with survey.sample.undisturbed():
+                survey.pack()
+    return _checked(survey, outcomes, Report([]), 0, modules=not strict)
+
+
+def _checked(
+    survey: Survey, outcomes: Outcomes, report: Report, seconds: float, modules: bool = False
+) -> Report:
+    """The finished report. With `seconds` to do it in, winners that do not pay in the model are unbound."""
+    try:
+        with survey.sample.undisturbed():
+            if modules or seconds > 0:
+                audit.check_modules(survey, outcomes)
+            if seconds > 0 and any(outcome.winner for outcome in outcomes.values()):
+                whole = audit.check_model(survey, outcomes, seconds)
+                report = replace(report, speedup=whole.dense_ms / whole.tuned_ms, **vars(whole))
+                report = replace(report, time_split=time_split(survey))
+            elif survey.precisions:
+                with without_kernels(survey.slots):
+                    exact = survey.sample.run()
+                report = replace(report, error=accuracy.relative_error(survey.sample.run(), exact))
+            survey.drop_unused_copies()
+    except (Exception, KeyboardInterrupt) as error:  # the tuning itself is done
+        report = replace(report, interrupted=report.interrupted or isinstance(error, KeyboardInterrupt))
+        report.notes.append(f"The whole model was not timed: running it again ended in {error!r}")
+    notes = [*report.notes, *reporting.notes(survey, outcomes)]
+    report = replace(report, layers=reporting.entries(survey, outcomes), notes=notes)
+    return replace(report, precisions=survey.chosen_precisions, advice=reporting.advice(survey, report))
 
 
 def refresh(model: nn.Module) -> None:
@@ -135,67 +184,7 @@ def restore(model: nn.Module) -> None:
             patch.switch(None)
     for site in discovery.sites(model):
         for slot in site.operator.slots:
+            slot.precision = None
             slot.set_bindings(())
     for tensor in filter(has_memory, (*model.parameters(), *model.buffers())):
         unmark(tensor)
-
-
-def _solve(tuner: Tuner, tasks: list[Task], progress: bool | None) -> list[Outcome]:
-    """Each task's outcome. Equal problems share a search, and the heaviest go first."""
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
-    distinct = {task.identity: task for task in sorted(tasks, key=lambda task: -task.importance)}
-    solved = {}
-    console = Console(file=None if "ipykernel" in sys.modules else sys.stderr)
-    shown = console.is_terminal or console.is_jupyter if progress is None else progress
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-    )
-    try:
-        solved = {key: found for key, t in distinct.items() if (found := tuner.finished(t.problem, t.device))}
-        left = [task for key, task in distinct.items() if key not in solved]
-        with Progress(*columns, console=console, disable=not (shown and left), auto_refresh=False) as bar:
-            line = bar.add_task("tuning", total=len(left))
-            for index, task in enumerate(left):
-                bar.update(line, description=f"tuning {task.name}", refresh=True)
-                share, seeds = 1 / (len(left) - index), task.slot.earlier
-                solved[task.identity] = tuner.solve(
-                    task.problem, task.device, task.name, share=share, seeds=seeds, tick=bar.refresh
-                )
-                bar.advance(line)
-    except KeyboardInterrupt:
-        pass
-    return [solved.get(task.identity, Outcome(reason=_INTERRUPTED)) for task in tasks]
-
-
-def _bind(survey: Survey, outcomes: list[Outcome]) -> None:
-    for task, outcome in zip(survey.tasks, outcomes, strict=True):
-        if outcome.winner:
-            task.slot.bind(task.problem, task.device, outcome.winner, outcome.binary)
-    survey.settle()
-
-
-def _layers(survey: Survey, outcomes: list[Outcome]) -> list[LayerReport]:
-    layers = []
-    for task, outcome in zip(survey.tasks, outcomes, strict=True):
-        winner = outcome.winner
-        layers.append(
-            LayerReport(
-                task.name,
-                task.problem.rows,
-                task.slot.direction,
-                task.problem.mask.sparsity,
-                kernel=winner.family if winner else DENSE,
-                config=dict(winner.config) if winner else {},
-                dense_ms=winner.dense_ms if winner else None,
-                tuned_ms=winner.tuned_ms if winner else None,
-                cached=outcome.cached,
-                reason="; ".join(filter(None, [winner.reason if winner else outcome.reason, task.note])),
-                op=task.problem.op,
-            )
-        )
-    return layers + survey.untuned

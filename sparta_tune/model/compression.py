@@ -11,7 +11,7 @@ from sparta_tune.masks import Mask
 from sparta_tune.model import discovery, pruning_tools
 from sparta_tune.model.layer_patches import LinearPatch
 from sparta_tune.model.patch import patch_of
-from sparta_tune.model.survey import require_module
+from sparta_tune.model.sample import require_module
 from sparta_tune.model.weight_reads import read_by_parents
 from sparta_tune.nn.csr import CsrLinear, read_pattern
 from sparta_tune.nn.linear import SparseLinear

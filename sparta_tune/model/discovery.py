@@ -11,10 +11,11 @@ from sparta_tune.masks import Mask
 from sparta_tune.model import pruning_tools
 from sparta_tune.model.layer_patches import ConvPatch, LinearPatch
 from sparta_tune.model.patch import Operators, Patch, is_patchable, patch_of, weight_name
+from sparta_tune.model.precision import Precisions
 from sparta_tune.model.transformer_patches import AttentionPatch, EncoderLayerPatch
 from sparta_tune.model.unserved import is_pruned, unserved
 from sparta_tune.nn.conv import SparseConv2d
-from sparta_tune.nn.linear import SparseLinear, weight_mask_of, zeros_mask
+from sparta_tune.nn.linear import SparseLinear, full_mask, weight_mask_of, zeros_mask
 from sparta_tune.runtime.operator import Operator
 from sparta_tune.runtime.tensors import has_memory
 
@@ -70,16 +71,18 @@ def kind_of(module: nn.Module) -> type[Patch] | None:
     return next((kind for kind in KINDS if kind.weights(module)), None)
 
 
-def examine(model: nn.Module, masks: Mapping[str, Any] | None) -> Findings:
-    """Check `masks`, and work out what to change. Changes nothing."""
+def examine(model: nn.Module, masks: Mapping[str, Any] | None, precisions: Precisions) -> Findings:
+    """Check `masks` and `precisions`, and work out what to change. Changes nothing."""
     given = _by_weight(model, masks)
+    precisions.require_matches(_layer_names(model))
     findings = Findings()
     bypassed = {layer: why for parent in model.modules() for layer, why in _bypassed(parent).items()}
     for name, module in model.named_modules():
         if isinstance(module, SparseLinear | SparseConv2d):
             _examine_sparse(findings, module, given.get((module, "weight")))
         elif kind := kind_of(module):
-            _examine(findings, kind, name, module, given, bypassed.get(module) or obstacle(kind, module))
+            blocked = bypassed.get(module) or obstacle(kind, module)
+            _examine(findings, kind.of(module, name), name, given, precisions, blocked)
     for name, module in model.named_modules():
         parent = _parent_kind(module)
         if parent and not findings.patches.get(module, (None, None))[1] and not obstacle(parent, module):
@@ -168,10 +171,10 @@ def _examine_sparse(findings: Findings, module: SparseLinear | SparseConv2d, giv
 
 
 def _examine(
-    findings: Findings, kind: type[Patch], name: str, module: nn.Module, masks: Given, blocked: str
+    findings: Findings, patch: Patch, name: str, masks: Given, precisions: Precisions, blocked: str
 ) -> None:
-    patch, operators = kind.of(module, name), {}
-    for attribute in kind.weights(module):
+    module, operators = patch.module, {}
+    for attribute in patch.weights(module):
         given, label = masks.get((module, attribute)), weight_name(name, attribute)
         before = patch.operators.get(attribute, [])
         weight = pruning_tools.effective_weight(module, attribute)
@@ -194,8 +197,22 @@ def _examine(
                 findings.skipped[label] = (mask.sparsity, why)
             elif weight.numel():
                 operators[attribute] = patch.rebuilt(attribute, mask, given is not None)
+        elif weight.dim() == 2 and weight.numel() and not blocked and any(map(precisions.of, _parts(label))):
+            operators[attribute] = patch.rebuilt(attribute, full_mask(*weight.shape), False)
     if operators or patch.is_on:
         findings.patches[module] = patch, operators or None
+
+
+def _parts(label: str) -> list[str]:
+    return [f"{label}[{part}]" for part in "qkv"] if label.endswith("in_proj_weight") else [label]
+
+
+def _layer_names(model: nn.Module) -> list[str]:
+    names = [site.name for site in sites(model)]
+    for name, module in model.named_modules():
+        for attribute in kind.weights(module) if (kind := kind_of(module)) else ():
+            names += _parts(weight_name(name, attribute))
+    return names
 
 
 def _list_the_rest(findings: Findings, model: nn.Module) -> None:

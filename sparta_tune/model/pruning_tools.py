@@ -52,6 +52,13 @@ def is_opaque(module: nn.Module, name: str) -> bool:
     return name not in module._parameters and (mask is None or mask.requires_grad)
 
 
+def is_recomputed(module: nn.Module, name: str) -> bool:
+    """Whether each call gets a new tensor for the weight."""
+    return is_opaque(module, name) or (
+        name not in module._parameters and not remembered_product(module, name, [])
+    )
+
+
 def remembered_product(
     module: nn.Module, name: str, known: "Sequence[RememberedProduct]"
 ) -> "RememberedProduct | None":
@@ -102,12 +109,12 @@ class RememberedProduct:
             or mask.requires_grad
         ):
             return _multiply(original, mask)
-        versions = self._watchers[0](original), self._watchers[1](mask)
+        versions = self._watchers[0].look(original), self._watchers[1].look(mask)
         seen, product = self._known
-        if product is None or seen != (versions, self._watchers[2](product)):
+        if product is None or seen != (versions, self._watchers[2].look(product)):
             with torch.inference_mode(False), torch.no_grad():
                 product = _multiply(original, mask)
-            self._known = ((versions, self._watchers[2](product)), product)
+            self._known = ((versions, self._watchers[2].look(product)), product)
         if torch.is_grad_enabled() and original.requires_grad:
             self._watchers[0].expects_write = True
             product = _Product.apply(original, mask, [product])

@@ -14,19 +14,23 @@ import torch
 from torch import Tensor, nn
 
 from sparta_tune.model.snapshot import Snapshot
+from sparta_tune.runtime.tensors import has_memory
 from sparta_tune.torch_internals import map_tensors
 
 _SHORT_SECONDS = 0.005
+_PIPELINE = (
+    "for a pipeline, pass its model and a function that runs it: tune(pipe.model, lambda _: pipe(texts))"
+)
 
 
 class Sample:
     """Inside `with sample.undisturbed()`, each `sample.run()` starts from the same state."""
 
     def __init__(self, model: nn.Module, inputs: Any) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-        self.model, self.seconds = model, 0.0
+        self.model, self.seconds = require_module(model), 0.0
         """How long the last run took."""
+        self.outputs: list[Tensor] = []
+        self._hint = _hint(inputs)
         self._function: Callable[[nn.Module], Any] | None = None
         self._arguments: tuple[tuple[Any, ...], dict[str, Any]] = (), {}
         if isinstance(inputs, Tensor | list | tuple):
@@ -38,7 +42,7 @@ class Sample:
         else:
             raise TypeError(
                 "sample_inputs must be a tensor, a list or tuple of arguments, a mapping of keyword "
-                f"arguments or a function that takes the model, not {type(inputs).__name__}"
+                f"arguments or a function that takes the model, not {type(inputs).__name__}{self._hint}"
             )
         self._inputs: Snapshot | None = None
         self._reset: Callable[[], None] = lambda: None
@@ -59,7 +63,15 @@ class Sample:
             start = self.clock()
             output = self._function(self.model) if self._function else self.model(*args, **kwargs)
             self.seconds = self.clock() - start
-            return [leaf.detach().clone() for leaf in _tensors_in(output)]
+            self.outputs = [leaf.detach().clone() for leaf in _tensors_in(output)]
+            return self.outputs
+
+    def rejection(self, error: Exception) -> ValueError:
+        """For an error in the first run."""
+        hint = "; they run without gradients, even with backward=True" * ("require grad" in str(error))
+        return ValueError(
+            f"the model rejected sample_inputs: {type(error).__name__}: {error}{hint or self._hint}"
+        )
 
     def time(self) -> float:
         """Seconds for a run. A short one is repeated, as the first after a change finds the caches cold."""
@@ -104,9 +116,31 @@ class Sample:
             reset(thorough=True)
 
 
+def require_module(model: Any) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        hint = f"; {_PIPELINE}" if _is_pipeline(model) else ""
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}{hint}")
+    return model
+
+
+def _is_pipeline(thing: Any) -> bool:
+    return not isinstance(thing, nn.Module) and isinstance(getattr(thing, "model", None), nn.Module)
+
+
+def _hint(inputs: Any) -> str:
+    if _is_pipeline(inputs):
+        return f"; {_PIPELINE}"
+    parts = inputs if isinstance(inputs, list | tuple) else [inputs]
+    if parts and all(isinstance(part, str) for part in parts):
+        return '; for texts, pass tokenizer(texts, padding=True, return_tensors="pt") instead'
+    return ""
+
+
 def _tensors_in(output: Any) -> Iterator[Tensor]:
-    if isinstance(output, Tensor):
-        yield output
+    if isinstance(output, np.ndarray) and output.dtype in (np.float16, np.float32, np.float64):
+        yield torch.from_numpy(output.copy())
+    elif isinstance(output, Tensor):
+        yield from output.unbind() if output.is_nested else [output] * has_memory(output)
     elif isinstance(output, Mapping | list | tuple):
         for part in output.values() if isinstance(output, Mapping) else output:
             yield from _tensors_in(part)

@@ -4,12 +4,13 @@ import functools
 import numbers
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
 
 from sparta_tune.model import discovery
+from sparta_tune.model.precision import Precision, Precisions, lowered
 from sparta_tune.model.report import LayerReport
 from sparta_tune.model.sample import Sample
 from sparta_tune.model.weight_reads import read_by_parents, read_in_a_run
@@ -23,7 +24,7 @@ from sparta_tune.runtime.tensors import has_memory
 _NEVER_CALLED = "the sample inputs never called it; its parent may read its weight directly"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Task:
     """One slot's problem in one row bucket."""
 
@@ -33,6 +34,10 @@ class Task:
     device: torch.device
     calls: int
     note: str = ""
+    is_sampled: bool = True
+    """False for rows that were asked for, and that the sample does not pose."""
+    is_pruned: bool = True
+    """False for a layer that takes part only for the sake of a lower precision."""
 
     @property
     def identity(self) -> tuple[Problem, torch.device]:
@@ -47,45 +52,107 @@ class Task:
 
 
 class Survey:
-    """Changes the model when made. If that raises, or after `undo`, the model is as it was."""
+    """Changes the model when made. If that or its `with` block raises, or after `undo`, it is as it was.
+
+    `meet` is told of each task as the sample first poses it.
+    """
 
     def __init__(
-        self, model: nn.Module, sample_inputs: Any, masks: Mapping[str, Any] | None, rows: Any, backward: bool
+        self,
+        model: nn.Module,
+        sample_inputs: Any,
+        masks: Mapping[str, Any] | None,
+        rows: Any,
+        backward: bool,
+        precision: Precision = None,
+        meet: Callable[[Task], None] | None = None,
     ) -> None:
         self.model, self.sample = model, Sample(model, sample_inputs)
-        self.tasks: list[Task] = []
+        self.precisions, self._backward = Precisions(precision), backward
         self.untuned: list[LayerReport] = []
         """Pruned layers that pose no problem to tune, each with its reason."""
+        self.tasks: list[Task] = []
+        """At the precisions that the slots were last given."""
+        self._posed: list[Task] = []
+        self._lowered: dict[tuple[Task, Problem], Task] = {}
         self._undo: list[Callable[[], None]] = []
         extra_rows = _row_counts(rows)
-        try:
-            with self.sample.undisturbed():
-                findings = discovery.examine(model, masks)
-                self._apply(findings)
-                self.sites = discovery.sites(model)
-                calls = self._record(backward)
-                # For other operators a row is a whole item of the batch, so one count cannot suit both.
-                has_linear = any(isinstance(site.operator, Linear) for site in self.sites)
-                for site in self.sites:
-                    wanted = not has_linear or isinstance(site.operator, Linear)
-                    self._list(site, calls, extra_rows if wanted else [], backward)
-        except BaseException:
-            self.undo()
-            raise
+        with self, self.sample.undisturbed():
+            findings = discovery.examine(model, masks, self.precisions)
+            self._apply(findings)
+            self.sites = discovery.sites(model)
+            for slot in self.slots:
+                self._undo.append(functools.partial(slot.set_bindings, slot.bindings))
+                self._undo.append(functools.partial(setattr, slot, "precision", slot.precision))
+            self.set_precisions(
+                {site.operator.slots[0]: self.precisions.of(site.name) for site in self.sites}
+            )
+            calls = self._record(meet)
+            # For other operators a row is a whole item of the batch, so one count cannot suit both.
+            has_linear = any(isinstance(site.operator, Linear) for site in self.sites)
+            for site in self.sites:
+                self._list(
+                    site, calls, extra_rows if not has_linear or isinstance(site.operator, Linear) else []
+                )
+        self.set_precisions({})
         self.untuned += [
             LayerReport(n, None, "forward", s, reason=why) for n, (s, why) in findings.skipped.items()
         ]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
+        if kind is not None:
+            self.undo()
 
     def undo(self) -> None:
         while self._undo:
             self._undo.pop()()
 
-    def settle(self) -> None:
+    @property
+    def slots(self) -> list[Slot]:
+        return [slot for site in self.sites for slot in site.operator.slots]
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(parameter.numel() * parameter.element_size() for parameter in self.model.parameters())
+
+    @property
+    def chosen_precisions(self) -> dict[str, str | None]:
+        chosen = {site.name: site.operator.slots[0].precision for site in self.sites}
+        return chosen if self.precisions else {}
+
+    def set_precisions(self, precisions: Mapping[Slot, str | None]) -> None:
+        for slot, precision in precisions.items():
+            slot.precision = precision
+            slot.set_bindings(
+                b for b in slot.bindings if replace(b.problem, precision=precision).allows(b.precision)
+            )
+        self.tasks = [task for posed in self._posed for task in self._at_precision(posed)]
+
+    def pack(self) -> None:
         """Pack the weights for the winners that are bound."""
-        with self.sample.undisturbed():
-            for site in self.sites:
-                if isinstance(site.operator, Layer):
-                    site.operator.pack(site.weight)
+        for site in self.sites:
+            if isinstance(site.operator, Layer):
+                site.operator.pack(site.weight)
+
+    def drop_unused_copies(self) -> None:
+        for site in self.sites:
+            if isinstance(site.operator, Layer):
+                site.operator.weight.keep_only(
+                    b.kernel for slot in site.operator.slots for b in slot.bindings
+                )
+
+    def _at_precision(self, posed: Task) -> list[Task]:
+        problem = lowered(posed.problem, posed.device, posed.slot.precision)
+        if problem.precision is None:
+            asked = posed.slot.precision is not None  # then the report says why it stays dense
+            return [posed] if posed.is_pruned or asked else []
+        task = self._lowered.setdefault((posed, problem), replace(posed, problem=problem))
+        return (
+            [posed, task] if self._backward and posed.is_pruned else [task]
+        )  # training needs full precision
 
     def _apply(self, findings: discovery.Findings) -> None:
         for patch, operators in findings.patches.values():
@@ -95,7 +162,7 @@ class Survey:
             self._undo.append(functools.partial(setattr, layer, "operator", layer.operator))
             layer.set_mask(mask)
 
-    def _record(self, backward: bool) -> Calls:
+    def _record(self, meet: Callable[[Task], None] | None) -> Calls:
         hiding = {
             (site.module, site.attribute): site.name.partition("[")[0]
             for site in self.sites
@@ -103,15 +170,18 @@ class Survey:
             if has_memory(weight := site.weight) and not site.operator.weight.conforms(weight)
         }
         operators = [site.operator for site in self.sites]
-        with read_in_a_run(list(hiding)) as bypassed, recording(operators, backward) as calls:
+        self.hides = bool(hiding)
+        """Whether a mask covers non-zero weights."""
+
+        def on_first(slot: Slot, problem: Problem, device: torch.device) -> None:
+            if meet and slot.direction == "forward" and not all_ops()[problem.op].obstacle(problem, device):
+                meet(Task("", slot, lowered(problem, device, slot.precision), device, 1))
+
+        with read_in_a_run(list(hiding)) as bypassed, recording(operators, self._backward, on_first) as calls:
             try:
-                self.sample.run()
+                self.has_floating_output = any(t.is_floating_point() and t.numel() for t in self.sample.run())
             except Exception as error:
-                hint = "; they run without gradients, even with backward=True" * (
-                    "require grad" in str(error)
-                )
-                cause = f"{type(error).__name__}: {error}{hint}"
-                raise ValueError(f"the model rejected sample_inputs: {cause}") from error
+                raise self.sample.rejection(error) from error
         # A weight that a tool computes is no parameter to spy on, so the parents' code must tell.
         if computed := [(layer, name) for layer, name in hiding if name not in layer._parameters]:
             read = read_by_parents(self.model, except_torch=True)
@@ -124,9 +194,11 @@ class Survey:
                 )
         return calls
 
-    def _list(self, site: discovery.Site, calls: Calls, rows: list[int], backward: bool) -> None:
+    def _list(self, site: discovery.Site, calls: Calls, rows: list[int]) -> None:
         name, operator = site.name, site.operator
-        before, note, unserved = len(self.tasks), "", ""
+        before, note, unserved = len(self._posed), "", ""
+        is_pruned = not (self.precisions and isinstance(operator, Linear) and not operator.slot.mask.sparsity)
+        backward = self._backward and is_pruned
         seen: dict[Slot, Mapping[Any, int]] = {slot: calls.get(slot, {}) for slot in operator.slots}
         if rows and isinstance(operator, Linear) and not seen[operator.slot] and has_memory(site.weight):
             note, dtype, device = _NEVER_CALLED, site.weight.dtype, site.weight.device
@@ -138,23 +210,19 @@ class Survey:
             wanted += [((replace(p, rows=r), device), 0) for p, device in counts for r in rows]
             buckets: dict[tuple[Any, ...], Task] = {}
             for (problem, device), count in sorted(wanted, key=lambda item: -item[1]):
-                task = Task(name, slot, problem, device, max(1, count), note)
+                task = Task(
+                    name, slot, problem, device, max(1, count), note, bool(count and not note), is_pruned
+                )
                 if why := all_ops()[problem.op].obstacle(problem, device):
                     unserved = why
                 else:
                     buckets.setdefault(task.identity, task)
-            self.tasks += sorted(buckets.values(), key=lambda task: task.problem.rows)
-        if len(self.tasks) == before:
+            self._posed += sorted(buckets.values(), key=lambda task: task.problem.rows)
+        if len(self._posed) == before and is_pruned:
             first, why = operator.slots[0], unserved or _NEVER_CALLED
             self.untuned.append(
                 LayerReport(name, None, "forward", first.mask.sparsity, reason=why, op=first.op)
             )
-
-
-def require_module(model: Any) -> nn.Module:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    return model
 
 
 def _row_counts(rows: Any) -> list[int]:

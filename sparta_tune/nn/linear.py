@@ -1,5 +1,6 @@
 """A linear layer with a mask on its weight, its input or its output."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from sparta_tune.runtime.linear import Linear
 from sparta_tune.sparsify.layers import is_conv1d
 
 _HOOK: Any = "sparta_tune"
+_FULL: "weakref.WeakValueDictionary[tuple[int, ...], Mask]" = weakref.WeakValueDictionary()
 
 
 def weight_and_bias(module: Any, weight: str = "weight", bias: str = "bias") -> tuple[Any, Any]:
@@ -37,7 +39,12 @@ def require_linear(layer: Any, wrapper: str) -> None:
 def zeros_mask(weight: Tensor) -> Mask:
     """All zeros is how some layers start, and says nothing about pruning."""
     found = Mask.from_nonzeros(weight)
-    return found if found.nnz else Mask(torch.ones(found.shape, dtype=torch.bool))
+    return found if found.nnz else full_mask(*found.shape)
+
+
+def full_mask(*shape: int) -> Mask:
+    """The mask that keeps everything. Layers of one shape share it, for as long as one has it."""
+    return _FULL.get(shape) or _FULL.setdefault(shape, Mask(torch.ones((), dtype=torch.bool).expand(shape)))
 
 
 def weight_mask_of(mask: Any, weight: Tensor, what: str) -> Mask:

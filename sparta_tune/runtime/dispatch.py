@@ -85,6 +85,7 @@ class Slot:
     """Runs a primitive on the best plan that it has: a bound winner, or else plain torch."""
 
     _choices: dict[tuple[Any, ...], Kernel]
+    is_observed = False
 
     def __init__(self, op: str, mask: Mask, direction: str = "forward") -> None:
         self.op, self.mask, self.direction = op, mask, direction
@@ -121,7 +122,7 @@ class Slot:
 
     def set_bindings(self, bindings: Iterable[Binding]) -> None:
         self.bindings = tuple(bindings)
-        self.active = any(not binding.kernel.is_dense for binding in self.bindings)
+        self.active = self.is_observed or any(not binding.kernel.is_dense for binding in self.bindings)
         """Whether calls must ask the slot: it has a kernel, or is being observed."""
         self._choices = {}
         self._dense_plans: dict[tuple[Any, ...], Kernel] = {}

@@ -124,9 +124,8 @@ class Layer(Operator):
         return (is_compiling() or not is_tracing()) and self.weight.is_readable_as_is(weight)
 
     def pack(self, weight: Tensor) -> None:
-        """Pack `weight` for each winner now, ahead of the first call, and drop the copies of former ones."""
+        """Pack `weight` for each winner now, ahead of the first call."""
         bindings = [binding for slot in self.slots if slot.op == self.slot.op for binding in slot.bindings]
-        self.weight.keep_only(binding.kernel for binding in bindings)
         if has_memory(weight) and weight.shape == self.weight.shape:
             for binding in bindings:
                 serves = (binding.problem.dtype, binding.device) == (weight.dtype, weight.device)

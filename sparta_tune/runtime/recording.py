@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,25 +18,36 @@ Calls = dict[Slot, Counter[tuple[Problem, torch.device]]]
 
 
 @contextlib.contextmanager
-def recording(operators: Sequence[Operator], backward: bool) -> Iterator[Calls]:
+def recording(
+    operators: Sequence[Operator],
+    backward: bool,
+    on_first: Callable[[Slot, Problem, torch.device], None] | None = None,
+) -> Iterator[Calls]:
     """Counts each slot's problems. With `backward`, a forward pass also poses those of its gradients."""
     calls: Calls = defaultdict(Counter)
 
     def observer(slot: Slot, problem: Problem, device: torch.device) -> None:
-        calls[slot][replace(problem, precision=None), device] += 1
+        call = replace(problem, precision=None), device
+        calls[slot][call] += 1
+        if on_first and slot.is_observed and calls[slot][call] == 1:
+            on_first(slot, *call)
 
     with contextlib.ExitStack() as stack:
         dispatch.observers.append(observer)
         stack.callback(dispatch.observers.remove, observer)
         for operator in operators:
             for slot in operator.slots:
-                slot.set_bindings(slot.bindings)
-                slot.active = True
-                stack.callback(slot.set_bindings, slot.bindings)
+                _observe(slot, True)
+                stack.callback(_observe, slot, False)
             if backward:
                 vars(operator)["forward"] = functools.partial(_with_backward, operator)
                 stack.callback(vars(operator).pop, "forward")
         yield calls
+
+
+def _observe(slot: Slot, is_observed: bool) -> None:
+    slot.is_observed = is_observed
+    slot.set_bindings(slot.bindings)
 
 
 def _with_backward(operator: Operator, *arguments: Any) -> Any:

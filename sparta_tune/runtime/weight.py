@@ -60,7 +60,7 @@ class SparseWeight:
         return self.storage.stored_mask(self.mask) if isinstance(self.storage, Dense) else self.mask
 
     def _now(self, tensor: Tensor) -> _Derived:
-        token, derived = self.watcher(tensor), self._derived
+        token, derived = self.watcher.look(tensor), self._derived
         if derived.token is not token:
             derived = self._derived = _Derived(token)
             self._changes += 1

@@ -44,7 +44,7 @@ class Watcher:
         self.expects_write = False
         """Set by a backward pass, after which a checksum would only confirm the optimizer's step."""
 
-    def __call__(self, tensor: Tensor) -> object:
+    def look(self, tensor: Tensor) -> object:
         """A token that stays the same object for as long as the values do."""
         seen_mark, seen_view, seen_checksum, token = self._seen
         view = (

@@ -11,6 +11,7 @@ from torch import nn
 
 import sparta_tune
 from sparta_tune.jobs import sweep as sweeping
+from sparta_tune.model.duel import duel
 from sparta_tune.store import Cache
 from sparta_tune.tuning import Tuner
 
@@ -25,7 +26,6 @@ def copies(monkeypatch):
         return sparta_tune.tune(model, *args, **options)
 
     monkeypatch.setattr(sweeping, "tune", tune)
-    monkeypatch.setattr("sparta_tune.model.api.measure_speedup", lambda *_: None)
     monkeypatch.setattr(sweeping, "duel", lambda *_: [12e-3, 6e-3 / len(seen)])
     return seen
 
@@ -43,7 +43,7 @@ def test_each_point_is_a_copy_pruned_to_its_sparsity_in_whole_blocks(copies):
 
 
 def test_a_model_is_left_as_it_was_and_blocks_need_not_divide_it(copies, monkeypatch):
-    monkeypatch.setattr(sweeping, "race", sparta_tune.tuning.timing.race)
+    monkeypatch.setattr(sweeping, "duel", duel)
     model = nn.Sequential(nn.Linear(17, 23), nn.BatchNorm1d(23), nn.Linear(23, 9))
     before = copy.deepcopy(model.state_dict())
     (point,) = sparta_tune.sweep(model, torch.randn(8, 17), sparsities=[0.7], blocks=[(4, 4)]).points
@@ -54,9 +54,12 @@ def test_a_model_is_left_as_it_was_and_blocks_need_not_divide_it(copies, monkeyp
 @pytest.mark.parametrize("form", [lambda x: [x], lambda x: {"input": x}, lambda x: lambda model: model(x)])
 def test_the_original_and_its_copy_are_timed_on_any_form_of_inputs(copies, monkeypatch, form):
     layer, x, outputs = nn.Linear(8, 8), torch.randn(2, 8), []
-    monkeypatch.setattr(
-        sweeping, "race", lambda _, calls, *a, **k: outputs.extend(c() for c in calls) or [2, 1]
-    )
+
+    def one_run_each(*timers):
+        outputs.extend(timer.__self__.run()[0] for timer in timers[:2])
+        return 2, 1
+
+    monkeypatch.setattr(sweeping, "duel", one_run_each)
     sparta_tune.sweep(layer, form(x), sparsities=[0.5], blocks=[(1, 1)], time_budget=0)
     torch.testing.assert_close(outputs, [layer(x), copies[0](x)])
 
@@ -81,7 +84,7 @@ def test_ctrl_c_while_tune_times_the_model_ends_the_sweep_too(copies, monkeypatc
     def interrupted(*args):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("sparta_tune.model.api.measure_speedup", interrupted)
+    monkeypatch.setattr("sparta_tune.model.audit.check_model", interrupted)
     with pytest.raises(KeyboardInterrupt):
         sparta_tune.sweep((8, 16, 16))
     assert len(copies) == 1

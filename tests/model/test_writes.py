@@ -91,9 +91,9 @@ def test_watchers_of_one_storage_each_see_every_change(steps):
         elif step == "read":
             tensor.data_ptr()
         else:
-            token = watchers[step](tensor)
+            token = watchers[step].look(tensor)
             assert seen.setdefault(token, tensor.tolist()) == tensor.tolist()
-            assert watchers[step](tensor) is token
+            assert watchers[step].look(tensor) is token
 
 
 def test_writes_are_seen_by_a_torch_without_copy_on_write(monkeypatch):

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import dataclasses
 
 import torch
 from torch import nn
@@ -14,9 +15,9 @@ from sparta_tune.model.survey import Survey
 from sparta_tune.store import Cache, Winner, binary_name, winner_key
 
 
-def seed(model, inputs, *, family=None, masks=None, rows=(), backward=False, cache_dir=None):
+def seed(model, inputs, *, family=None, masks=None, rows=(), backward=False, cache_dir=None, precision=None):
     """Make `family` the cached winner of every problem. Where it does not serve, a compiled one is."""
-    survey = Survey(model, inputs, masks, rows, backward)
+    survey = Survey(model, inputs, masks, rows, backward, precision)
     survey.undo()
     cache = Cache(cache_dir)
     for task in survey.tasks:
@@ -32,7 +33,9 @@ def seed(model, inputs, *, family=None, masks=None, rows=(), backward=False, cac
             cache.put_binary(name, device.compile(source))
         key, profile = winner_key(problem, device), [[1, 1.0, 0.5], [4, 1.0, 2.0]]
         digest = source and source.digest
-        cache.put_winner(Winner(key, chosen.name, config, problem.rows, 2.0, 1.0, digest, name, profile))
+        facts = {"features": sorted(source.features if source else ()), "met": list(known), "cold": True}
+        winner = Winner(key, chosen.name, config, problem.rows, 2.0, 1.0, digest, name, profile, **facts)
+        cache.put_winner(dataclasses.replace(winner, layout_version=chosen.layout_version))
 
 
 def tuned(model, inputs, *, family=None, **options):

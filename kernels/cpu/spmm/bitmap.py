@@ -154,6 +154,9 @@ class Bitmap(Family[Cpu]):
             build, lanes=device.lanes, height=config["height"], dtype=slices.dtype_name(problem)
         )
 
+    def plan_key(self, problem: Problem, config: Config, device: Cpu) -> None:
+        return None
+
     def plan(self, problem: Problem, config: Config, device: Cpu, kernel: Any) -> Plan:
         mask, (outs, ins), lanes = problem.mask, problem.mask.shape, device.lanes
         starts, entries, slots = by_bitmaps(mask, lanes, _ways(config["height"]))

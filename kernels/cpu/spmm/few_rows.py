@@ -118,6 +118,9 @@ class FewRows(Family[Cpu]):
             build, lanes=config["lanes"], gathers=config["gathers"], dtype=slices.dtype_name(problem)
         )
 
+    def plan_key(self, problem: Problem, config: Config, device: Cpu) -> None:
+        return None
+
     def plan(self, problem: Problem, config: Config, device: Cpu, kernel: Any) -> Plan:
         outs, ins = problem.mask.shape
         bounds = slices.chunk_bounds(problem.mask, _chunks(problem, config, device), 16)

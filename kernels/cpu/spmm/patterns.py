@@ -118,9 +118,12 @@ class Patterns(Family[Cpu]):
         tile = {knob: config[knob] for knob in ("vectors", "members")}
         return tir_source(build, lanes=device.lanes, dtype=slices.dtype_name(problem), **tile)
 
+    def plan_key(self, problem: Problem, config: Config, device: Cpu) -> int:
+        return slices.chunk_count(problem, config["chunk"], config["vectors"] * device.lanes, device.threads)
+
     def plan(self, problem: Problem, config: Config, device: Cpu, kernel: Any) -> Plan:
         height = config["vectors"] * device.lanes
-        count = slices.chunk_count(problem, config["chunk"], height, device.threads)
+        count = self.plan_key(problem, config, device)
         bounds = slices.chunk_bounds(problem.mask, count, 16)
         layout = by_patterns(problem.mask, bounds, config["members"], config["depth"], height // 2)
         return slices.panel_plan(problem, kernel, layout, height, config["depth"])

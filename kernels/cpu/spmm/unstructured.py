@@ -64,9 +64,14 @@ class Unstructured(Family[Cpu]):
             build, lanes=_narrowed(device, config).lanes, dtype=slices.dtype_name(problem), **tile
         )
 
+    def plan_key(self, problem: Problem, config: Config, device: Cpu) -> int:
+        return slices.chunk_count(
+            problem, config["chunk"], config["vectors"] * _narrowed(device, config).lanes, device.threads
+        )
+
     def plan(self, problem: Problem, config: Config, device: Cpu, kernel: Any) -> Plan:
         height = config["vectors"] * _narrowed(device, config).lanes
-        count = slices.chunk_count(problem, config["chunk"], height, device.threads)
+        count = self.plan_key(problem, config, device)
         bounds = slices.chunk_bounds(problem.mask, count, 16)
         layout = slices.by_rows(problem.mask, bounds, config["depth"], config["members"], height // 2)
         return slices.panel_plan(problem, kernel, layout, height, config["depth"])

@@ -111,6 +111,9 @@ class Dense(Int8Family):
         dot, dtype = Dot.of(device), slices.dtype_name(problem)
         return tir_source(build, dot.features, form=dot.name, dtype=dtype, **asdict(Tile.of(device)))
 
+    def plan_key(self, problem: Problem, config: Config, device: Cpu) -> None:
+        return None
+
     def plan(self, problem: Problem, config: Config, device: Cpu, kernel: Any) -> Plan:
         mask, (outs, ins), height = problem.mask, problem.mask.shape, config["height"]
         pitch, tile = staged_pitch(ins), Tile.of(device)

@@ -1,0 +1,61 @@
+"""Where a tuned model's time goes."""
+
+import contextlib
+import functools
+from typing import Any
+
+from torch import nn
+
+from sparta_tune.model.discovery import kind_of
+from sparta_tune.model.survey import Survey
+from sparta_tune.runtime.dispatch import Kernel
+
+KERNELS, DENSE_LAYERS, THE_REST = "kernels", "dense layers", "everything else"
+
+
+def time_split(survey: Survey) -> dict[str, float]:
+    """The shares of one run. Inside torch's own transformer modules, a dense product counts as the rest."""
+    clock, spent = survey.sample.clock, {KERNELS: 0.0, DENSE_LAYERS: 0.0}
+    entered: list[tuple[float, float]] = []
+
+    def timed(run: Any, *operands: Any) -> Any:
+        start = clock()
+        result = run(*operands)
+        spent[KERNELS] += clock() - start
+        return result
+
+    def before(*_: Any) -> None:
+        entered.append((clock(), spent[KERNELS]))
+
+    def after(*_: Any) -> None:
+        start, kernels = entered.pop()
+        if kernels == spent[KERNELS] and not entered:
+            spent[DENSE_LAYERS] += clock() - start
+
+    with contextlib.ExitStack() as stack:
+        for kernel in _kernels(survey):
+            stack.callback(setattr, kernel, "run", kernel.run)
+            kernel.run = functools.partial(timed, kernel.run)
+        for layer in _layers(survey):
+            stack.enter_context(layer.register_forward_pre_hook(before))
+            stack.enter_context(layer.register_forward_hook(after))
+        for _ in range(2):
+            spent.update(dict.fromkeys(spent, 0.0))
+            survey.sample.run()
+            if survey.sample.seconds > 0.05:  # a short run needs one to warm up
+                break
+    shares = {part: seconds / survey.sample.seconds for part, seconds in spent.items()}
+    return shares | {THE_REST: max(0.0, 1 - sum(shares.values()))}
+
+
+def _kernels(survey: Survey) -> set[Kernel]:
+    return {b.kernel for slot in survey.slots for b in slot.bindings if not b.kernel.is_dense}
+
+
+def _layers(survey: Survey) -> list[nn.Module]:
+    """Those that may run dense, but for any whose hook would switch off a fused path."""
+    modules = list(survey.model.modules())
+    fused = (nn.TransformerEncoderLayer, nn.MultiheadAttention)
+    inside = {layer for parent in modules if isinstance(parent, fused) for layer in parent.modules()}
+    held = {site.module for site in survey.sites}
+    return [module for module in modules if (module in held or kind_of(module)) and module not in inside]
