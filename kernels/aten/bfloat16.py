@@ -37,7 +37,7 @@ class DenseBfloat16(Family[Device]):
         work = gemm_work(dataclasses.replace(problem, dtype=torch.bfloat16), *problem.mask.matrix_shape)
         converted = 0 if problem.dtype is torch.bfloat16 else problem.rows * sum(problem.mask.shape)
         efficiency = 6.0 if "amx_bf16" in device.features else 2.2
-        return dataclasses.replace(work, bytes=work.bytes / 2 + 2 * converted, efficiency=efficiency)
+        return dataclasses.replace(work, bytes=work.bytes + 2 * converted, efficiency=efficiency)
 
     def reference(self, problem: Problem, config: Config, operands: Operands) -> tuple[Tensor, ...]:
         return super().reference(problem, config, tuple(t if t is None else t.bfloat16() for t in operands))

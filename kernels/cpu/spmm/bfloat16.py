@@ -204,10 +204,11 @@ class BlockBfloat16(Bfloat16Spmm):
         speed = 4 * device.lanes * rate(engine, device) * (1 if width == PIECE else 0.7)
         moves = groups + outs / PIECE + ins / PIECE * max(1, device.threads / panels)
         cycles = 2 * products * rows / speed + 2 * moves * problem.rows
-        weights = 2 * products * (1 if products < device.l2 / 4 else (panels + 3) / 4)
+        # Later panels fetch the weight while they multiply, which hides most of the wait.
+        weights = 2 * products * (1 if products < device.l2 / 4 else 1 + (panels - 1) / 10)
         return Work(
             flops=2 * products * rows,
-            bytes=(weights + problem.rows * (ins + outs) * problem.dtype.itemsize) / 4,
+            bytes=0.7 * weights + problem.rows * (ins + outs) * problem.dtype.itemsize / 4,
             fill=mask.nnz * problem.rows / (products * rows),
             imbalance=round_up(tasks, device.threads) / tasks,
             efficiency=2 * products * rows / (4 * device.lanes * cycles),
