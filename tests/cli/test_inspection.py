@@ -130,6 +130,7 @@ def test_doctor_runs_a_kernel_and_says_why_a_backend_does_not_work(cli, offer):
     assert (
         found["cpu"]["works"] and "its result is right" in found["cpu"]["detail"] and found["cache"]["works"]
     )
+    assert all(name in found["cpu"]["detail"] for name in ("features", *open_device("cpu").features))
     assert torch.cuda.is_available() or (not found["cuda"]["works"] and found["cuda"]["detail"])
 
 
