@@ -1,53 +1,70 @@
 """The weights of a checkpoint, read one at a time, with no model code and no pickled code run."""
 
 import functools
-import json
 import pickle
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors
 import torch
 from torch import Tensor
 
+from sparta_tune.jobs.folders import checkpoint_files
+from sparta_tune.masks import Mask
+from sparta_tune.nn.csr import PATTERN_KEYS, read_pattern
+
 CHECKPOINT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".json")
-_RANKS = (2, 4)
-_IN_A_FOLDER = ("*.safetensors.index.json", "*.safetensors", "*.bin.index.json", "pytorch_model*.bin")
 
 
-def checkpoint_files(path: Path) -> list[Path]:
-    """The files that hold the tensors of a model's folder, of an index of shards, or of a single file."""
-    if path.is_dir():
-        found = next(filter(None, (sorted(path.glob(pattern)) for pattern in _IN_A_FOLDER)), None)
-        if found is None:
-            raise ValueError(
-                f"the folder {str(path)!r} holds no checkpoint: expected {' or '.join(_IN_A_FOLDER)}"
-            )
-        return [file for each in found for file in checkpoint_files(each)]
-    if path.suffix.lower() != ".json":
-        return [path]
-    try:
-        shards = [
-            path.parent / name for name in sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
-        ]
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise ValueError(f"{path} is not an index of shards: expected JSON with a weight_map") from None
-    if missing := [shard for shard in shards if not shard.is_file()]:
-        raise ValueError(f"{path} names the shard {missing[0].name}, which is missing")
-    return shards
+@dataclass(frozen=True)
+class Compressed:
+    """The weight of a layer that `compress` made. It is `(out, in)`, whatever the layer was before."""
+
+    mask: Mask
+    dtype: torch.dtype
 
 
-def weights(path: Path) -> dict[str, Callable[[], Tensor]]:
-    """A function that reads each 2-D or 4-D tensor, by name. Only the headers are read now."""
-    found: dict[str, Callable[[], Tensor]] = {}
+class _Stored(NamedTuple):
+    ndim: int
+    read: Callable[[], Tensor]
+
+
+def weights(path: Path) -> dict[str, Callable[[], Tensor | Compressed]]:
+    """A function that reads each weight of two or more axes, by name. Only the headers are read now."""
+    stored: dict[str, _Stored] = {}
     for file in checkpoint_files(path):
-        found |= _safetensors(file) if file.suffix.lower() == ".safetensors" else _torch_file(file)
+        stored |= _safetensors(file) if file.suffix.lower() == ".safetensors" else _torch_file(file)
+    found: dict[str, Callable[[], Tensor | Compressed]] = {}
+    for name, tensor in stored.items():
+        layer, dot, key = name.rpartition(".")
+        if tensor.ndim >= 2:
+            found[name] = tensor.read
+        elif key == "header" and all(layer + dot + other in stored for other in PATTERN_KEYS):
+            found[f"{layer}{dot}weight"] = functools.partial(_compressed, stored, layer + dot)
     return found
 
 
-def _safetensors(path: Path) -> dict[str, Callable[[], Tensor]]:
+def _compressed(stored: Mapping[str, _Stored], prefix: str) -> Compressed:
+    names = [prefix + key for key in (*PATTERN_KEYS, "weight")]
+    state = {name: stored[name].read() for name in names if name in stored}
+    for name, part in state.items():
+        if part.layout is torch.strided and part.numel() > held(part):
+            raise ValueError(f"{name} claims {part.numel():,} values, and holds {held(part):,}")
+    shape = tuple(state[f"{prefix}header"][1:3].tolist())
+    return Compressed(read_pattern(state, prefix, shape, has_bias=False), state[f"{prefix}weight"].dtype)
+
+
+def held(tensor: Tensor) -> int:
+    """How many values are stored for `tensor`, which may be sparse, or a view that repeats them."""
+    if tensor.layout is not torch.strided:
+        tensor = tensor._values() if tensor.is_sparse else tensor.values()
+    return min(tensor.numel(), tensor.untyped_storage().nbytes() // tensor.element_size())
+
+
+def _safetensors(path: Path) -> dict[str, _Stored]:
     def read(name: str) -> Tensor:
         # Opened anew for each, as the pages that were read stay in memory until the file is closed.
         with safetensors.safe_open(path, "pt") as file:
@@ -55,15 +72,16 @@ def _safetensors(path: Path) -> dict[str, Callable[[], Tensor]]:
 
     try:
         with safetensors.safe_open(path, "pt") as file:
-            names = [name for name in file.keys() if len(file.get_slice(name).get_shape()) in _RANKS]  # noqa: SIM118
+            ranks = {name: len(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is not a readable safetensors file: {error}") from None
-    return {name: functools.partial(read, name) for name in names}
+    return {name: _Stored(ndim, functools.partial(read, name)) for name, ndim in ranks.items()}
 
 
-def _torch_file(path: Path) -> dict[str, Callable[[], Tensor]]:
+def _torch_file(path: Path) -> dict[str, _Stored]:
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        with torch.sparse.check_sparse_tensor_invariants():  # or a damaged index could crash torch
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError:
         raise ValueError(
             f"{path} is damaged, or holds more than weights (its code is never run): save model.state_dict()"
@@ -73,7 +91,7 @@ def _torch_file(path: Path) -> dict[str, Callable[[], Tensor]]:
             f"{path} is not a readable torch file: {type(error).__name__}: {error!s:.150}"
         ) from None
     tensors = _flatten("", content)
-    return {name or path.stem: tensor.detach for name, tensor in tensors if tensor.ndim in _RANKS}
+    return {name or path.stem: _Stored(tensor.ndim, tensor.detach) for name, tensor in tensors}
 
 
 def _flatten(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:

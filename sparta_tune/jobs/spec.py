@@ -14,7 +14,8 @@ from typing import Annotated, Any, Literal, get_args
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, PositiveInt, Tag, ValidationInfo
 
-from sparta_tune.jobs.checkpoints import CHECKPOINT_SUFFIXES, checkpoint_files
+from sparta_tune.jobs.checkpoints import CHECKPOINT_SUFFIXES
+from sparta_tune.jobs.folders import checkpoint_files
 from sparta_tune.masks.files import SUFFIXES
 
 VERSION = 1
@@ -35,7 +36,7 @@ def _path(text: Any, info: ValidationInfo) -> Path:
 def _mask_file(path: Path, suffixes: tuple[str, ...] = SUFFIXES) -> Path:
     if not path.exists():
         raise ValueError(f"there is no file {str(path)!r}")
-    if path.suffix.lower() not in suffixes:
+    if not path.name.lower().endswith(suffixes):
         raise ValueError(f"{str(path)!r} is not a supported file: expected one of {', '.join(suffixes)}")
     return path
 

@@ -2,6 +2,7 @@
 
 import fnmatch
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -27,8 +28,12 @@ _Part = tuple[str, Mask, torch.dtype]
 """A weight, or a part that has its own winner: what follows the weight's name, a mask and a dtype."""
 
 
-class _NeedsModel(ValueError):
-    """The weight alone does not say which problem it poses."""
+_ALWAYS_TUNED = 1 << 24
+"""Entries in the largest matrix that is tuned however little of it a file holds."""
+
+
+class _Skipped(ValueError):
+    """The weight is pruned, but poses no problem that can be tuned from a file."""
 
 
 def items(job: Job, folder: Path) -> Iterator[Item | Result]:
@@ -77,7 +82,7 @@ def _of_files(task: FilesTask, label: str) -> Iterator[Item | Result]:
             except Exception as error:  # one damaged or unsupported tensor does not stop the others
                 mentioned = True
                 yield Result(
-                    label, name, "skipped" if isinstance(error, _NeedsModel) else "failed", one_line(error)
+                    label, name, "skipped" if isinstance(error, _Skipped) else "failed", one_line(error)
                 )
                 continue
             for done, (part, problem) in enumerate(posed):
@@ -90,8 +95,8 @@ def _of_files(task: FilesTask, label: str) -> Iterator[Item | Result]:
 
 def _layers(path: Path, task: FilesTask) -> Mapping[str, Callable[[], list[_Part]]]:
     dtype = getattr(torch, task.dtype) if task.dtype else None
-    if path.suffix.lower() in SUFFIXES and not path.is_dir():
-        return {str(path): lambda: [("", Mask.load(path), dtype or torch.float32)]}
+    if path.name.lower().endswith(SUFFIXES) and not path.is_dir():
+        return {str(path): lambda: [("", _oriented(Mask.load(path), task), dtype or torch.float32)]}
     found = checkpoints.weights(path)
     # torch.nn.utils.prune stores a weight as <name>_orig and <name>_mask.
     by_tool = {name[:-5] for name in found if name.endswith("_mask") and f"{name[:-5]}_orig" in found}
@@ -99,7 +104,7 @@ def _layers(path: Path, task: FilesTask) -> Mapping[str, Callable[[], list[_Part
         found[name] = found.pop(f"{name}_mask")
         del found[f"{name}_orig"]
     chosen = {
-        name: functools.partial(_parts, name, found[name], dtype, name in by_tool)
+        name: functools.partial(_parts, name, found[name], task, name in by_tool)
         for name in sorted(found)
         if any(fnmatch.fnmatchcase(name, pattern) for pattern in task.include)
         and not any(fnmatch.fnmatchcase(name, pattern) for pattern in task.exclude)
@@ -114,32 +119,56 @@ def _layers(path: Path, task: FilesTask) -> Mapping[str, Callable[[], list[_Part
 
 
 def _parts(
-    name: str, read: Callable[[], torch.Tensor], dtype: torch.dtype | None, is_mask: bool
+    name: str, read: Callable[[], torch.Tensor | checkpoints.Compressed], task: FilesTask, is_mask: bool
 ) -> list[_Part]:
     """The masks that `tune` would find in this tensor on the real model."""
-    tensor = read()
+    tensor, dtype = read(), getattr(torch, task.dtype) if task.dtype else None
+    if isinstance(tensor, checkpoints.Compressed):
+        _require_substance(tensor.mask.shape, tensor.mask.nnz)
+        return [("", tensor.mask, dtype or tensor.dtype)]
+    if tensor.layout is torch.strided and tensor.numel() > max(_ALWAYS_TUNED, checkpoints.held(tensor)):
+        raise _Skipped(f"it repeats {checkpoints.held(tensor):,} values to fill {tuple(tensor.shape)}")
+    _require_substance(tensor.shape, checkpoints.held(tensor))
     if tensor.is_floating_point():
         dtype = dtype or tensor.dtype
         if dtype.itemsize == 1:
             raise ValueError(f"no kernel takes {dtype}: give the dtype that the model runs in")
         tensor = tensor.to(dtype)  # a narrower dtype rounds the smallest weights to zero
-    elif not is_mask and tensor.dtype is not torch.bool:
+    elif not is_mask and tensor.dtype not in (torch.bool, torch.int8):
         return []
     if tensor.layout is torch.strided and not is_mask:
         most = min(tensor.numel(), (1 - LEAST_SPARSITY) * tensor.numel() + 1)
         if not 0 < nonzeros(tensor) < most:
             return []
+    if tensor.dtype is torch.int8 and not is_mask:
+        raise _Skipped("its weights are quantised")
     if tensor.ndim != 2:
         if tensor.dtype is torch.bool or tensor.shape[:2] == (1, 1):  # an attention module's buffer
             return []
-        raise _NeedsModel("a checkpoint lacks a convolution's stride and input size: tune it from a factory")
+        if tensor.ndim != 4:
+            raise _Skipped(f"no kernel takes a weight of {tensor.ndim} axes")
+        raise _Skipped("a checkpoint lacks a convolution's stride and input size: tune it from a factory")
     # nn.MultiheadAttention stacks three projections, and each has its own winner.
     parts = (
         zip(("[q]", "[k]", "[v]"), tensor.chunk(3), strict=True)
         if name.endswith("in_proj_weight")
         else [("", tensor)]
     )
-    return [(suffix, Mask.from_nonzeros(part), dtype or torch.float32) for suffix, part in parts]
+    return [
+        (suffix, _oriented(Mask.from_nonzeros(part), task), dtype or torch.float32) for suffix, part in parts
+    ]
+
+
+def _require_substance(shape: tuple[int, ...], stored: int) -> None:
+    """Tuning takes time and memory by the shape, which a file of a few bytes can make huge."""
+    if math.prod(max(1, size) for size in shape) > _ALWAYS_TUNED and stored < max(shape) // 16:
+        raise _Skipped(f"its shape is {tuple(shape)}, yet it has only {stored:,} entries")
+
+
+def _oriented(mask: Mask, task: FilesTask) -> Mask:
+    """As `(out, in)`."""
+    _require_substance(mask.shape, mask.nnz)
+    return mask.T if task.transposed and mask.ndim == 2 else mask
 
 
 def _linear(mask: Mask, dtype: torch.dtype, task: FilesTask) -> Iterator[Problem]:
@@ -147,7 +176,6 @@ def _linear(mask: Mask, dtype: torch.dtype, task: FilesTask) -> Iterator[Problem
         raise ValueError(
             f"a linear layer's mask is a matrix with rows and columns, not of shape {mask.shape}"
         )
-    mask = mask.T if task.transposed else mask
     passes = [("spmm", mask), *([("spmm", mask.T), ("weight_grad", mask)] if task.backward else [])]
     for rows in task.rows:
         yield from (Problem(op, own, dtype, rows, (), _tf32(task, dtype)) for op, own in passes)

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 MAX_ROWS = 2**27  # Even an empty row costs 8 bytes: this holds the offsets to 1 GiB.
 MAX_COLUMNS = 2**31 - 1
 MAX_NNZ = 2**31 - 1
+_ROWS_OF_ANY_FILE = 2**22
+_ROWS_PER_BYTE = 64
 STRIP_ENTRIES = 2**19  # How much of a mask is dense at a time. Small enough to stay in cache.
 
 Shape = tuple[int, ...]
@@ -50,6 +52,18 @@ def check_shape(shape: Iterable[int]) -> Shape:
         raise ValueError(f"shape {sizes} has {rows:,} rows, and a mask's limit is {MAX_ROWS:,}")
     if cols > MAX_COLUMNS:
         raise ValueError(f"shape {sizes} has {cols:,} columns, and a mask's limit is {MAX_COLUMNS:,}")
+    return sizes
+
+
+def check_stored_shape(shape: Iterable[int], file_bytes: int) -> Shape:
+    """As `check_shape`. Empty rows take memory but no room in a file, so a small one may not claim many."""
+    sizes = check_shape(shape)
+    rows, most = matrix_shape(sizes)[0], max(_ROWS_OF_ANY_FILE, _ROWS_PER_BYTE * file_bytes)
+    if rows > most:
+        raise ValueError(
+            f"it claims {rows:,} rows, and the limit for a file of {file_bytes:,} bytes is {most:,}: "
+            "if the shape is right, read it with SciPy and pass the matrix to Mask"
+        )
     return sizes
 
 

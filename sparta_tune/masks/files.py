@@ -1,11 +1,11 @@
-"""Masks in files: .smtx (DLMC), .mtx (Matrix Market), .npz (SciPy's, or ours) and .npy (dense).
+"""Masks in files: .smtx (DLMC), .mtx and .mtx.gz (Matrix Market), .npz (SciPy's, or ours) and .npy (dense).
 
 Every reader checks the sizes in the header before it allocates, and none runs pickled code.
 """
 
 from __future__ import annotations
 
-import io
+import gzip
 import math
 import os
 import tokenize
@@ -14,11 +14,11 @@ import zipfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import numpy as np
 
-from sparta_tune.masks import convert, csr
+from sparta_tune.masks import convert, csr, matrix_market
 from sparta_tune.masks.csr import Csr
 
 NPZ_VERSION = 1
@@ -64,30 +64,11 @@ def _read_smtx(path: Path) -> Csr:
 
 
 def _read_mtx(path: Path) -> Csr:
-    import scipy.io
+    return matrix_market.parse(path.read_bytes(), path.stat().st_size)
 
-    # SciPy's parser is native code that can read past a NUL or an unterminated last line.
-    data = path.read_bytes().removeprefix(b"\xef\xbb\xbf").rstrip() + b"\n"
-    if (nul := data.find(b"\0")) >= 0:
-        line = data.count(b"\n", 0, nul) + 1
-        raise ValueError(f"line {line} holds a NUL byte, expected ASCII or UTF-8 text")
-    rows, cols, entries, layout, _, symmetry = scipy.io.mminfo(io.BytesIO(data))
-    csr.check_shape((rows, cols))
-    csr.check_nnz(entries)
-    if entries > 2 * len(data):
-        raise ValueError(f"the header promises {entries} entries, but the file has {len(data)} bytes")
-    if symmetry != "general" and rows != cols:
-        raise ValueError(f"a {symmetry} matrix must be square, but the header says {rows}x{cols}")
-    if rows == 0 or cols == 0:
-        return csr.from_coordinates([], [], (rows, cols))
-    if layout == "array" and symmetry != "general":  # SciPy would fill a cut triangle with zeros.
-        listed = sum(line.lstrip()[:1] not in (b"", b"%") for line in io.BytesIO(data)) - 1
-        triangle = rows * (rows - 1 if symmetry == "skew-symmetric" else rows + 1) // 2
-        if listed != triangle:
-            raise ValueError(f"a {symmetry} {rows}x{cols} array lists {triangle} entries, found {listed}")
-    matrix = scipy.io.mmread(io.BytesIO(data), spmatrix=False)
-    # The array layout lists every entry, so there a zero is the only way to say "dropped".
-    return convert.from_nonzeros(matrix) if layout == "array" else convert.from_scipy(matrix)
+
+def _read_mtx_gz(path: Path) -> Csr:
+    return matrix_market.parse(gzip.decompress(path.read_bytes()), path.stat().st_size)
 
 
 def _check_members(archive: zipfile.ZipFile) -> None:
@@ -110,23 +91,29 @@ def _read_npz(path: Path) -> Csr:
 
     with zipfile.ZipFile(path) as archive:
         _check_members(archive)
+    size = path.stat().st_size
     with np.load(path, allow_pickle=False) as arrays:
         if "mask_version" in arrays:
             version = arrays["mask_version"].item()
             if version != NPZ_VERSION:
                 raise ValueError(f"its format version is {version}, and this release reads {NPZ_VERSION}")
-            shape = csr.check_shape(arrays["mask_shape"].tolist())
+            shape = csr.check_stored_shape(arrays["mask_shape"].tolist(), size)
             return csr.from_compressed(arrays["indptr"], arrays["indices"], shape)
         if len(arrays.files) == 1:
-            return convert.from_binary(arrays[arrays.files[0]])
+            return _from_dense(arrays[arrays.files[0]], path)
         if "format" not in arrays:
             raise ValueError(f"expected a SciPy sparse matrix or one array, found the arrays {arrays.files}")
-        csr.check_shape(arrays["shape"].tolist())
+        csr.check_stored_shape(arrays["shape"].tolist(), size)
     return convert.from_scipy(scipy.sparse.load_npz(path))
 
 
 def _read_npy(path: Path) -> Csr:
-    return convert.from_binary(np.lib.format.open_memmap(path, mode="r"))
+    return _from_dense(np.lib.format.open_memmap(path, mode="r"), path)
+
+
+def _from_dense(array: np.ndarray, path: Path) -> Csr:
+    csr.check_stored_shape(array.shape, path.stat().st_size)  # with no columns, rows take no bytes
+    return convert.from_binary(array)
 
 
 def _require_matrix(mask: Csr, suffix: str) -> None:
@@ -149,6 +136,11 @@ def _write_mtx(mask: Csr, file: BinaryIO) -> None:
     _require_matrix(mask, ".mtx")
     matrix = csr.to_scipy(mask, np.ones(len(mask.indices), np.float32))
     scipy.io.mmwrite(file, matrix, field="pattern", symmetry="general")
+
+
+def _write_mtx_gz(mask: Csr, file: BinaryIO) -> None:
+    with gzip.GzipFile("", "wb", 6, file, mtime=0) as compressed:
+        _write_mtx(mask, cast(BinaryIO, compressed))
 
 
 def _write_npz(mask: Csr, file: BinaryIO) -> None:
@@ -176,14 +168,16 @@ _FORMATS: dict[str, tuple[Callable[[Path], Csr], Callable[[Csr, BinaryIO], None]
     ".mtx": (_read_mtx, _write_mtx),
     ".npz": (_read_npz, _write_npz),
     ".npy": (_read_npy, _write_npy),
+    ".mtx.gz": (_read_mtx_gz, _write_mtx_gz),
 }
 SUFFIXES = tuple(_FORMATS)
 
 
 def _suffix(path: Path) -> str:
-    if path.suffix.lower() not in _FORMATS:
-        raise ValueError(f"{path}: a mask file ends in one of {', '.join(SUFFIXES)}, got {path.suffix!r}")
-    return path.suffix.lower()
+    for suffix in SUFFIXES:
+        if path.name.lower().endswith(suffix):
+            return suffix
+    raise ValueError(f"{path}: a mask file ends in one of {', '.join(SUFFIXES)}, got {path.suffix!r}")
 
 
 def load(path: Path) -> Csr:

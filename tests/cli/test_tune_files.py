@@ -31,7 +31,7 @@ def save_shards(state, folder):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
 
 
-@pytest.mark.parametrize("suffix", [".npz", ".npy", ".mtx", ".smtx"])
+@pytest.mark.parametrize("suffix", [".npz", ".npy", ".mtx", ".mtx.gz", ".smtx"])
 def test_a_mask_file_at_two_row_counts(cli, suffix):
     ran = cli("tune", mask_file(name=f"mask{suffix}", outs=17), "--rows", "1,7")
     assert ran.out.splitlines() == [

@@ -1,5 +1,7 @@
+import gzip
 import io
 import re
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -49,6 +51,7 @@ def test_other_programs_read_what_is_saved(tmp_path):
         Mask(DENSE).save(tmp_path / f"m{suffix}")
     assert (tmp_path / "m.smtx").read_text() == SMTX
     assert scipy.io.mmread(tmp_path / "m.mtx").toarray().tolist() == DENSE
+    assert scipy.io.mmread(tmp_path / "m.mtx.gz").toarray().tolist() == DENSE
     assert scipy.sparse.load_npz(tmp_path / "m.npz").toarray().tolist() == DENSE
     assert np.load(tmp_path / "m.npy").tolist() == DENSE
 
@@ -74,10 +77,60 @@ def test_smtx_with_no_entries(tmp_path, ending):
         ("coordinate real general\n1 2 2\n1 2 1\n1 2 -1\n", [[0, 1]]),
         ("array real general\n2 2\n1.5\n0\n3\n0\n", [[1, 1], [0, 0]]),
         ("array real symmetric\n2 2\n0\n2\n3\n", [[0, 1], [1, 1]]),
+        ("array real general\n2 3\n.5\n-0.\n1.0D-03\n0e5 % note\n-Inf\nnan\n", [[1, 1, 1], [0, 0, 1]]),
+        ("array integer general\n1 2\n0.0\n-3.00\n", [[0, 1]]),
+        ("coordinate pattern general\n1 2 1\n1 2 0.5 2024-01-02\n", [[0, 1]]),
     ],
 )
 def test_kinds_of_matrix_market(tmp_path, text, expected):
     assert load_text(tmp_path, "m.mtx", BANNER + text) == Mask(expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "body", "line", "found"),
+    [
+        ("array real", "1 2\n1\n0,5", 4, "0,5"),
+        ("array real", "1 1\n0x1p3", 3, "0x1p3"),
+        ("array real", "1 1\n0.0.5", 3, "0.0.5"),
+        ("array real", "1 1\n0 5", 3, "0 5"),
+        ("array integer", "1 1\n0.5", 3, "0.5"),
+        ("array complex", "1 1\n0 0,5", 3, "0,5"),
+        ("coordinate real", "20 20 1\n\n1 1.2e1 3", 4, "1.2e1"),
+        ("coordinate real", "20 20 1\n1 1.5", 3, "1.5"),
+        ("coordinate real", "20 20 1\n1 1 0,5", 3, "0,5"),
+        ("coordinate pattern", "20 20 1\n1 1e1", 3, "1e1"),
+        ("coordinate pattern", "2000 2000 1\n1 1,000", 3, "1,000"),
+        ("coordinate pattern", "2000 2000 1\n1 1.000", 3, "1.000"),
+        ("coordinate pattern", "2000 2000 1\n1 1\u202f000", 3, r"1\u202f000"),
+    ],
+)
+def test_a_number_that_scipy_would_cut_short_is_named(tmp_path, kind, body, line, found):
+    with refused(tmp_path / "m.mtx", f"Line {line}: expected .*, found '{re.escape(found)}'"):
+        load_text(tmp_path, "m.mtx", f"{BANNER}{kind} general\n{body}\n")
+
+
+def test_a_tiny_file_cannot_claim_a_huge_shape(tmp_path):
+    rows = 2**27
+    text = MTX.replace("3 3 3", f"{rows} 3 3").encode()
+    (tmp_path / "m.mtx").write_bytes(text)
+    (tmp_path / "m.mtx.gz").write_bytes(gzip.compress(text))
+    (tmp_path / "m.smtx").write_text(SMTX.replace("3, 3, 3", f"{rows}, 3, 3"))
+    (tmp_path / "m.npy").write_bytes(npy_header((rows, 0)))
+    np.savez(tmp_path / "dense.npz", np.zeros((rows, 0)))
+    for layout in ("coo", "csc", "dia", "bsr"):
+        scipy.sparse.save_npz(
+            path := tmp_path / f"{layout}.npz", scipy.sparse.coo_array(DENSE).asformat(layout)
+        )
+        np.savez(path, **(dict(np.load(path)) | {"shape": (rows, 3)}))
+    tracemalloc.start()
+    try:
+        for path in tmp_path.iterdir():
+            with refused(path, f"claims {rows:,} rows|expected {rows + 1}"):
+                Mask.load(path)
+        assert load_text(tmp_path, "wide.mtx", MTX.replace("3 3 3", "3 2000000000 3")).nnz == 3
+        assert tracemalloc.get_traced_memory()[1] < 20e6
+    finally:
+        tracemalloc.stop()
 
 
 def test_scipy_npz_with_unsorted_and_repeated_indices(tmp_path):
@@ -125,6 +178,7 @@ def test_dense_arrays_as_numpy_saves_them(tmp_path):
         ("m.mtx", MTX.replace("3 3 3", "3 3 2000000000"), "promises 2000000000 entries"),
         ("m.mtx", BANNER + "array real general\n40000 40000\n1\n", "promises"),
         ("m.mtx", BANNER + "array real symmetric\n2 3\n1\n1\n1\n", "must be square"),
+        ("m.mtx.gz", MTX, "Not a gzipped file"),
         ("m.npz", SMTX, "not a zip file"),
         ("m.npy", SMTX, "magic string"),
     ],
@@ -178,7 +232,7 @@ def test_any_damage_gives_a_mask_or_a_value_error(tmp_path, suffix):
             except ValueError as error:
                 assert str(path) in str(error)
             else:
-                assert suffix != ".npz" or mask == Mask(DENSE)  # Only .npz has a checksum.
+                assert suffix[-1] != "z" or mask == Mask(DENSE)  # Only .npz and .gz have a checksum.
 
 
 def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):

@@ -1,0 +1,76 @@
+"""Which files hold a checkpoint: in a folder, those that transformers' `from_pretrained` would read."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+_USUAL = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+"""In order of precedence. A variant's name, such as fp16, goes before the last suffix."""
+_OTHERS = ("*.safetensors.index.json", "*.safetensors", "*.bin.index.json", "pytorch_model*.bin")
+_SHARD = re.compile(r"-\d+-of-\d+$")
+
+
+def checkpoint_files(path: Path) -> list[Path]:
+    """The files that hold the tensors of a model's folder, of an index of shards, or of a single file."""
+    if path.is_dir():
+        return [file for each in _in_folder(path) for file in _shards(each)]
+    return _shards(path)
+
+
+def _in_folder(folder: Path) -> list[Path]:
+    if named := _field(folder / "config.json", "transformers_weights"):
+        if not (folder / named).is_file():
+            raise ValueError(f"{folder / 'config.json'} names the weights {named}, which are missing")
+        return [folder / named]
+    if found := _usual(folder):
+        return [found]
+    if base := _field(folder / "adapter_config.json", "base_model_name_or_path"):
+        if Path(base).is_dir() and (found := _usual(Path(base))):
+            return [found]
+        raise ValueError(f"the folder {str(folder)!r} holds an adapter: give the folder of its base, {base}")
+    if others := next(filter(None, (sorted(folder.glob(pattern)) for pattern in _OTHERS)), None):
+        return others
+    raise ValueError(f"the folder {str(folder)!r} holds no checkpoint: expected {' or '.join(_OTHERS)}")
+
+
+def _usual(folder: Path) -> Path | None:
+    if plain := next((folder / name for name in _USUAL if (folder / name).is_file()), None):
+        return plain
+    variants: dict[str, Path] = {}
+    for name in _USUAL:
+        stem, _, suffix = name.rpartition(".")
+        for file in sorted(folder.glob(f"{stem}.*.{suffix}")):
+            if file.is_file() and not _SHARD.search(file.stem):
+                variants.setdefault(file.stem.removeprefix(stem), file)
+    if len(variants) > 1:
+        names = ", ".join(file.name for file in variants.values())
+        raise ValueError(f"the folder {str(folder)!r} holds several variants: give one of {names}")
+    return next(iter(variants.values()), None)
+
+
+def _field(path: Path, name: str) -> str | None:
+    """A text in a JSON file that need not exist. The weights can be read though it is damaged."""
+    try:
+        value: Any = json.loads(path.read_bytes()).get(name)
+    except (OSError, ValueError, AttributeError):
+        return None
+    return value if isinstance(value, str) else None
+
+
+def _shards(path: Path) -> list[Path]:
+    if path.suffix.lower() != ".json":
+        return [path]
+    try:
+        names = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
+        shards = [path.parent / name for name in names]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise ValueError(f"{path} is not an index of shards: expected JSON with a weight_map") from None
+    if missing := [shard for shard in shards if not shard.is_file()]:
+        raise ValueError(f"{path} names the shard {missing[0].name}, which is missing")
+    return shards
