@@ -1,13 +1,17 @@
 """Putting `SparseAttention` into a Hugging Face encoder, through transformers' attention interface."""
 
+import contextlib
 import inspect
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from sparta_tune.masks import MaskLike, as_mask
+from sparta_tune.masks import Mask, MaskLike, as_mask
+from sparta_tune.model.huggingface_inputs import guesses
 from sparta_tune.nn import SparseAttention
 
 IMPLEMENTATION = "sparta_tune"
@@ -21,6 +25,8 @@ def use_sparse_attention(model: Any, mask: MaskLike) -> Any:
     `mask` is `(length, length)` or `(heads, length, length)`, and inputs must be padded to that length. The
     model's `attention_mask` still drops padding. `tune` then finds the new modules, and
     `model.set_attn_implementation("sdpa")` switches them off.
+
+    The model runs once on a small input, and one that cannot be served raises `ValueError`, unchanged.
     """
     from transformers import PreTrainedModel
 
@@ -37,9 +43,9 @@ def use_sparse_attention(model: Any, mask: MaskLike) -> Any:
     modules = [EncoderAttention(pattern, scale=getattr(layer, "scaling", None)) for layer in layers]
 
     _register()
+    if obstacle := _obstacle(model, pattern):
+        raise ValueError(f"use_sparse_attention cannot serve {name}: {obstacle}")
     model.set_attn_implementation(IMPLEMENTATION)
-    if model.config._attn_implementation != IMPLEMENTATION:
-        raise ValueError(f"{name} does not let its attention implementation be changed")
     for layer, module in zip(layers, modules, strict=True):
         if earlier := layer._modules.get("sparse_attention"):
             module.operator.start_from(earlier.operator)
@@ -53,6 +59,95 @@ class EncoderAttention(SparseAttention):
     def __setstate__(self, state: dict[str, Any]) -> None:
         _register()
         super().__setstate__(state)
+
+
+class _Probe(nn.Module):
+    """Stands in for `SparseAttention`, and notes the heads, queries and keys of each call."""
+
+    scale = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sizes: set[tuple[int, ...]] = set()
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor | None) -> Tensor:
+        _, heads, queries, _ = query.shape
+        if key_mask is not None and (key_mask.is_floating_point() or key_mask.shape[1] != key.shape[2]):
+            raise ValueError("its attention is given a mask that is not the keys' padding")
+        self.sizes.add((heads, queries, key.shape[2]))
+        return value.new_zeros(*query.shape[:-1], value.shape[-1])
+
+
+def _obstacle(model: Any, pattern: Mask) -> str:
+    """Why the model cannot be served, or "". Only a call shows what it asks of its attention."""
+    with _probed(model):
+        configs = [
+            getattr(layer, "config", model.config) for layer in model.modules() if _uses_interface(layer)
+        ]
+        if any(config._attn_implementation != IMPLEMENTATION for config in configs):
+            return "it does not let its attention implementation be changed"
+    for inputs in guesses(model):
+        with _probed(model) as probe:
+            error = _error_from(model, inputs)
+        if error is None:
+            if probe.sizes:
+                return _misfit(probe.sizes, pattern)
+        elif _error_from(model, inputs) is None:  # so the guess was not at fault
+            return str(error) or repr(error)
+    return next(filter(None, (_obstacle(part, pattern) for part in _inner_models(model))), "")
+
+
+def _misfit(sizes: set[tuple[int, ...]], pattern: Mask) -> str:
+    if len(lengths := {length for _, *both in sizes for length in both}) > 1:
+        return f"its attention runs at several lengths, such as {min(lengths)} and {max(lengths)}"
+    heads = sorted({heads for heads, *_ in sizes})
+    if pattern.ndim > 2 and pattern.shape[-3] != 1 and heads != [pattern.shape[-3]]:
+        return f"the mask has {pattern.shape[-3]} heads, and its attention has {heads[-1]}"
+    return ""
+
+
+def _inner_models(module: nn.Module) -> Iterator[Any]:
+    from transformers import PreTrainedModel
+
+    for child in module.children():
+        if not isinstance(child, PreTrainedModel):
+            yield from _inner_models(child)
+        elif any(map(_uses_interface, child.modules())):
+            yield child
+
+
+@contextlib.contextmanager
+def _probed(model: Any) -> Iterator[_Probe]:
+    probe = _Probe()
+    with contextlib.ExitStack() as undo:
+        owned = [
+            module.config
+            for module in model.modules()
+            if hasattr(getattr(module, "config", 0), "sub_configs")
+        ]
+        for config in owned:  # which grows, as the loop finds those within
+            owned += filter(None, (getattr(config, key, None) for key in config.sub_configs))
+            undo.callback(setattr, config, "_attn_implementation_internal", config._attn_implementation)
+        for layer in filter(_uses_interface, list(model.modules())):
+            undo.callback(setattr, layer, "_modules", layer._modules)
+            layer._modules = {**layer._modules, "sparse_attention": probe}
+        model.set_attn_implementation(IMPLEMENTATION)
+        yield probe
+
+
+def _error_from(model: Any, inputs: dict[str, Tensor]) -> Exception | None:
+    """What a call raises. It leaves no trace in the model's modes or buffers, or in torch's random state."""
+    modes = {module: module.training for module in model.modules()}
+    devices = [model.device] if model.device.type == "cuda" else []
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices), warnings.catch_warnings(action="ignore"):
+            model.eval()(**inputs)
+    except Exception as error:
+        return error
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+    return None
 
 
 def _uses_interface(module: nn.Module) -> bool:
@@ -91,6 +186,8 @@ def _attend(
     for name in _UNSUPPORTED:
         if others.get(name) is not None:
             raise NotImplementedError(f"sparse attention cannot apply {type(module).__name__}'s {name}")
+    if others.get("is_causal"):
+        raise NotImplementedError(f"sparse attention cannot make {type(module).__name__} causal")
     if attention_mask is not None and attention_mask.dim() != 2:
         raise ValueError(
             f"sparse attention takes an attention_mask of (batch, length), not {tuple(attention_mask.shape)}"

@@ -134,13 +134,64 @@ def test_sparse_attention_keeps_dropout_and_spares_a_model_that_shares_the_confi
     close(found, windowed(twin))
 
 
+def tiny(name, **options):
+    cls = getattr(transformers, name)
+    return lambda: cls(cls.config_class(**SIZES | options))
+
+
+def clip():
+    parts = {"text_config": SIZES | WORDS, "vision_config": SIZES | PATCHES}
+    return transformers.CLIPModel(transformers.CLIPConfig(**parts))
+
+
+class NeedsOtherInputs(transformers.CLIPPreTrainedModel):
+    def __init__(self):
+        super().__init__((inner := clip()).config)
+        self.inner = inner
+
+    def forward(self, captions):
+        return self.inner.get_text_features(captions)
+
+
+WORDS = {"vocab_size": 50, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 2}
+PATCHES = {"image_size": 16, "patch_size": 8}
+
+
 @pytest.mark.parametrize(
     ("make", "mask", "message"),
-    [(gpt2, WINDOW, "takes an encoder"), (t5, WINDOW, "T5"), (bert, torch.zeros(8, 8), "from_additive")],
+    [
+        (gpt2, WINDOW, "takes an encoder"),
+        (t5, WINDOW, "T5"),
+        (bert, torch.zeros(8, 8), "from_additive"),
+        (bert, torch.ones(3, 8, 8) > 0, "the mask has 3 heads, and its attention has 2"),
+        (tiny("CLIPTextModel", **WORDS), WINDOW, "CLIPTextModel: .* causal"),
+        (clip, WINDOW, "CLIPModel: .* causal"),
+        (NeedsOtherInputs, WINDOW, "NeedsOtherInputs: "),
+        (tiny("LayoutLMModel", **WORDS), WINDOW, r"LayoutLMModel: .* \(batch, length\)"),
+        (tiny("ModernBertModel", **WORDS), WINDOW, "windowed"),
+        (tiny("BeitModel", **PATCHES, use_relative_position_bias=True), WINDOW, "BeitModel"),
+        (lambda: transformers.SegformerModel(transformers.SegformerConfig()), WINDOW, "several lengths"),
+    ],
 )
 def test_sparse_attention_refuses_and_changes_nothing(make, mask, message):
-    model = make()
-    before = model.config._attn_implementation, len(list(model.modules()))
+    def state():
+        configs = [getattr(module, "config", model.config) for module in model.modules()]
+        modes = [(name, module.training) for name, module in model.named_modules()]
+        return [config._attn_implementation for config in configs], modes, torch.get_rng_state().tolist()
+
+    model = make().train()
+    next(model.children()).eval()
+    before = state()
     with pytest.raises(ValueError, match=message):
         sparta_tune.use_sparse_attention(model, mask)
-    assert (model.config._attn_implementation, len(list(model.modules()))) == before
+    assert state() == before
+
+
+@pytest.mark.parametrize("name", ["CLIPVisionModel", "BeitModel", "Dinov2Model"])
+def test_sparse_attention_serves_image_encoders(name):
+    model, twin = with_twin(tiny(name, **PATCHES)().eval())
+    pixels = torch.randn(2, 3, 16, 16)
+    sparta_tune.use_sparse_attention(model, torch.ones(5, 5) > 0)
+    close(model(pixels).last_hidden_state, twin(pixels).last_hidden_state)
+    sparta_tune.use_sparse_attention(model, torch.eye(5) > 0)
+    assert not torch.equal(model(pixels).last_hidden_state, twin(pixels).last_hidden_state)
