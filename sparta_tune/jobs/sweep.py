@@ -3,6 +3,7 @@
 import copy
 import numbers
 import os
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -122,8 +123,10 @@ def sweep(
     for block in shapes:
         for sparsity in levels:
             pruned = _copy(dense)
-            masks = prune(pruned, sparsity, score_shaper=_ragged(block))
-            masks |= prune(pruned, sparsity, score_shaper=_ragged(block), types=nn.Conv2d)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "prune passed over")  # each call leaves the other's layers
+                masks = prune(pruned, sparsity, score_shaper=_ragged(block))
+                masks |= prune(pruned, sparsity, score_shaper=_ragged(block), types=nn.Conv2d)
             if not masks:
                 raise ValueError(f"{type(dense).__name__} has no linear layer or convolution to prune")
             report = tune(

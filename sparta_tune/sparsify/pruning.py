@@ -1,6 +1,7 @@
 """`prune`: from a dense model to zeroed weights and their masks."""
 
-from collections import defaultdict
+import warnings
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -46,6 +47,7 @@ def prune(
     named like `"<name>.in_proj_weight"`. `exclude` takes module names or glob patterns, and covers their
     children. Weights tied to an embedding or to an excluded layer are left alone. Initialisers see every
     weight as `(out, in)`, and each mask has its weight's stored shape. On an error, no weight has changed.
+    It warns where most weights are in layers of other types.
     """
     initialiser = make_init_method(method)
     if initialiser is not from_zeros:
@@ -53,7 +55,8 @@ def prune(
 
     masks: dict[str, torch.Tensor] = {}
     first_use: dict[Address, _Target] = {}
-    for target in _targets(model, _classes(types), [exclude] if isinstance(exclude, str) else list(exclude)):
+    excluded, protected = _protected(model, [exclude] if isinstance(exclude, str) else list(exclude))
+    for target in _targets(model, _classes(types), excluded, protected):
         first = first_use.setdefault(_address(target.weight), target)
         if first is target:
             masks[target.name] = _mask(target, initialiser, sparsity, score_shaper)
@@ -65,11 +68,31 @@ def prune(
                 "so they cannot be pruned apart: exclude them"
             )
 
+    if types is None or not masks:  # whoever names types has chosen to leave the others
+        _warn_if_most_is_left(model, [target.weight for target in first_use.values()], protected)
     for target in first_use.values():
         with torch.inference_mode(target.weight.is_inference()), torch.no_grad():
             # Not multiplied by the mask, which would turn a dropped infinity into NaN.
             target.weight.copy_(target.weight.where(masks[target.name], target.weight.new_zeros(())))
     return masks
+
+
+def _warn_if_most_is_left(model: nn.Module, pruned: list[torch.Tensor], protected: set[Address]) -> None:
+    """Embeddings do not count, as they are looked up and never multiplied."""
+    seen = protected | set(map(_address, pruned))
+    left: Counter[str] = Counter()
+    for module in model.modules():
+        for weight in [] if isinstance(module, _EMBEDDINGS) else module.parameters(recurse=False):
+            if not nn.parameter.is_lazy(weight) and weight.ndim > 1 and _address(weight) not in seen:
+                seen.add(_address(weight))
+                left[type(module).__name__] += weight.numel()
+    done = sum(weight.numel() for weight in pruned)
+    if left.total() > done:
+        warnings.warn(
+            f"prune passed over {left.total() / (left.total() + done):.0%} of the model's weights, in "
+            f"{', '.join(name for name, _ in left.most_common(3))}: name their types, or exclude them",
+            stacklevel=3,
+        )
 
 
 def _classes(types: Types | None) -> tuple[type, ...] | None:
@@ -113,8 +136,9 @@ def _protected(model: nn.Module, exclude: list[str]) -> tuple[set[nn.Module], se
     return modules, weights
 
 
-def _targets(model: nn.Module, classes: tuple[type, ...] | None, exclude: list[str]) -> Iterator[_Target]:
-    excluded, protected = _protected(model, exclude)
+def _targets(
+    model: nn.Module, classes: tuple[type, ...] | None, excluded: set[nn.Module], protected: set[Address]
+) -> Iterator[_Target]:
     for name, module in model.named_modules():
         if classes is None:
             wanted = isinstance(module, nn.Linear | nn.MultiheadAttention) or is_conv1d(module)

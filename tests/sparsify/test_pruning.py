@@ -1,4 +1,5 @@
 import copy
+import warnings
 
 import pytest
 import torch
@@ -55,7 +56,8 @@ def test_a_bare_layer_made_in_inference_mode():
 def test_shapers_see_outputs_by_inputs():
     model = nn.ModuleList([Conv1D(8, 8), nn.Conv2d(4, 6, 3), nn.ConvTranspose2d(4, 6, 3)])
     original = [layer.weight.detach().clone() for layer in model]
-    assert list(prune(copy.deepcopy(model), 0.5)) == ["0"]
+    with pytest.warns(UserWarning, match="in Conv2d, ConvTranspose2d"):
+        assert list(prune(copy.deepcopy(model), 0.5)) == ["0"]
     masks = prune(model, 0.5, score_shaper=Runs(4), types=[Conv1D, nn.Conv2d, nn.ConvTranspose2d])
 
     assert torch.equal(masks["0"].T, topk(original[0].T, 0.5, Runs(4)))
@@ -126,3 +128,32 @@ def test_different_views_of_one_weight_are_refused():
     model[1].weight = nn.Parameter(model[0].weight.T)
     with pytest.raises(ValueError, match="'0' and '1' hold different views"):
         prune(model, 0.5)
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up = nn.Parameter(torch.randn(3, 8, 8))
+
+
+def test_passing_over_most_weights_warns_before_any_has_changed():
+    model = nn.ModuleDict({"gate": nn.Linear(8, 8), "experts": Experts(), "rnn": nn.RNN(8, 8)})
+    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match="83% .* in Experts, RNN"):
+        prune(model, 0.5)
+    assert model.gate.weight.all()
+    with pytest.warns(UserWarning, match="100%"):
+        assert prune(model, 0.5, types=nn.Conv2d) == {}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("other", "options"),
+    [
+        (nn.Embedding(100, 8), {}),
+        (nn.Conv2d(2, 2, 3), {}),
+        (Experts(), {"exclude": "1"}),
+        (Experts(), {"types": nn.Linear}),
+    ],
+)
+def test_embeddings_small_parts_and_the_users_own_choices_give_no_warning(other, options):
+    assert list(prune(nn.Sequential(nn.Linear(8, 8), other), 0.5, **options)) == ["0"]
