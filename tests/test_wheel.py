@@ -1,5 +1,6 @@
 """The wheel holds everything, and works from any folder."""
 
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parent.parent
 FOLDERS = {
@@ -57,3 +59,22 @@ def test_wheel_has_one_package_with_every_file(installed):
 def test_wheel_tunes_from_another_folder(installed, tmp_path):
     environment = {**os.environ, "PYTHONPATH": str(installed)}
     subprocess.run([sys.executable, "-c", SCRIPT, str(installed)], cwd=tmp_path, env=environment, check=True)
+
+
+@pytest.mark.parametrize(
+    ("system", "machine", "has_kernels"),
+    [
+        ("linux", "x86_64", True),
+        ("linux", "aarch64", True),
+        ("linux", "ppc64le", False),
+        ("darwin", "x86_64", False),
+        ("win32", "AMD64", False),
+    ],
+)
+def test_requirements_have_lower_bounds_and_suit_the_platform(installed, system, machine, has_kernels):
+    (wheel,) = importlib.metadata.distributions(path=[str(installed)])
+    place = {"sys_platform": system, "platform_machine": machine, "extra": ""}
+    needed = [r for r in map(Requirement, wheel.requires) if not r.marker or r.marker.evaluate(place)]
+    assert all(">=" in str(requirement.specifier) for requirement in needed)
+    compilers = {r.name for r in needed if r.name.startswith(("apache-tvm", "xgboost"))}
+    assert compilers == ({"apache-tvm", "apache-tvm-ffi-orcjit", "xgboost"} if has_kernels else set())

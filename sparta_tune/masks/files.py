@@ -5,9 +5,11 @@ Every reader checks the sizes in the header before it allocates, and none runs p
 
 from __future__ import annotations
 
+import contextlib
 import gzip
 import math
 import os
+import re
 import tokenize
 import uuid
 import zipfile
@@ -40,10 +42,10 @@ _DAMAGE = (
 
 
 def _numbers(line: str, what: str) -> np.ndarray:
-    try:
-        return np.fromstring(line.replace(",", " ").strip(), np.int64, sep=" ")
-    except ValueError:
-        raise ValueError(f"expected whole numbers in {what}: {line.strip()[:60]!r}") from None
+    if not re.search(r"[^0-9\s,+-]", line, re.ASCII):  # where older NumPy would stop, with no error
+        with contextlib.suppress(ValueError):
+            return np.fromstring(line.replace(",", " ").strip(), np.int64, sep=" ")
+    raise ValueError(f"expected whole numbers in {what}: {line.strip()[:60]!r}")
 
 
 def _read_smtx(path: Path) -> Csr:

@@ -8,9 +8,9 @@ from sparta_tune.masks.csr import Csr
 
 # SciPy stops at the first character that is no part of a number, and drops the rest of the line. These are
 # the spellings where that loses nothing: a whole number's ".0", and Fortran's exponent, which makes no zero.
-_INDEX = rb"[-+]?+\d++(?:\.0?+)?+"  # "1.000" may be a thousand
-_WHOLE = rb"[-+]?+\d++(?:\.0*+)?+"
-_REAL = rb"[-+]?+(?:(?:\d++\.?+\d*+|\.\d++)(?:[eEdD][-+]?+\d++)?+|(?i:inf(?:inity)?+|nan))"
+_INDEX = rb"[-+]?+\d++(?:\.0?+)?"  # "1.000" may be a thousand
+_WHOLE = rb"[-+]?+\d++(?:\.0*+)?"
+_REAL = rb"[-+]?+(?:(?:\d++\.?+\d*+|\.\d++)(?:[eEdD][-+]?+\d++)?|(?i:inf(?:inity)?|nan))"
 _VALUES = {"pattern": [], "integer": [_WHOLE], "unsigned-integer": [_WHOLE], "complex": [_REAL, _REAL]}
 _SIZES = re.compile(rb"^[^\S\n]*+[^%\s].*", re.MULTILINE)
 

@@ -155,4 +155,5 @@ def retire_all() -> None:
         _retire(worker)
 
 
-os.register_at_fork(after_in_child=_idle.clear)
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(after_in_child=_idle.clear)

@@ -4,6 +4,7 @@ Importing this package needs neither a GPU nor the `cuda` extra.
 """
 
 import functools
+import platform
 
 import torch
 
@@ -18,6 +19,8 @@ __all__ = ["CudaDevice", "Gpu", "Launch", "Module", "Resident", "open_device", "
 
 
 def open_device(device: torch.device) -> CudaDevice:
+    if platform.system() != "Linux":
+        raise Unavailable(f"GPU kernels need Linux, not {platform.system()}")
     if torch.version.hip:
         raise Unavailable("sparse kernels need an NVIDIA GPU, and this torch is built for ROCm")
     if not torch.cuda.is_available():
