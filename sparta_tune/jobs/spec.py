@@ -33,7 +33,7 @@ def _path(text: Any, info: ValidationInfo) -> Path:
     return Path(info.context["folder"], os.path.expanduser(path))  # Path's own raises at an unknown user
 
 
-def _mask_file(path: Path, suffixes: tuple[str, ...] = SUFFIXES) -> Path:
+def _file(path: Path, suffixes: tuple[str, ...]) -> Path:
     if not path.exists():
         raise ValueError(f"there is no file {str(path)!r}")
     if not path.name.lower().endswith(suffixes):
@@ -45,7 +45,7 @@ def _input_file(path: Path) -> Path:
     if path.is_dir():
         checkpoint_files(path)
         return path
-    return _mask_file(path, SUFFIXES + CHECKPOINT_SUFFIXES)
+    return _file(path, SUFFIXES + CHECKPOINT_SUFFIXES)
 
 
 def _listed(value: Any) -> Any:
@@ -53,7 +53,7 @@ def _listed(value: Any) -> Any:
 
 
 AnyPath = Annotated[Path, BeforeValidator(_path)]
-MaskFile = Annotated[AnyPath, AfterValidator(_mask_file)]
+MaskFile = Annotated[AnyPath, AfterValidator(lambda path: _file(path, SUFFIXES))]
 InputFiles = Annotated[list[Annotated[AnyPath, AfterValidator(_input_file)]], BeforeValidator(_listed)]
 Rows = Annotated[list[Annotated[int, Field(gt=0, le=MOST_ROWS)]], BeforeValidator(_listed)]
 Patterns = Annotated[list[str], BeforeValidator(_listed)]
