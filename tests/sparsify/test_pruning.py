@@ -138,7 +138,7 @@ class Experts(nn.Module):
 
 def test_passing_over_most_weights_warns_before_any_has_changed():
     model = nn.ModuleDict({"gate": nn.Linear(8, 8), "experts": Experts(), "rnn": nn.RNN(8, 8)})
-    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match="83% .* in Experts, RNN"):
+    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match=r"83% .* in Experts, RNN"):
         prune(model, 0.5)
     assert model.gate.weight.all()
     with pytest.warns(UserWarning, match="100%"):
