@@ -1,6 +1,8 @@
 """The sparse int8 kernel: `fill` a panel, multiply it by slices, and `write_out`. See `sparse.py`."""
 
 import functools
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 from ...tir.builder import (
@@ -113,19 +115,27 @@ def multiply(part: Slice, shared: bool) -> list[str]:
     tile, weight, lanes = part.tile, part.weight, part.tile.lanes
     first, steps = part.steps()
 
-    def quads(index: Expr) -> list[Expr]:
+    def starts(group: Expr, count: int) -> list[Expr]:
+        """`count` offsets in one load, since loads are what limits the loop."""
+        words = Function.array(T.reinterpret("int64", weight.offsets.address()), f"uint{16 * count}")
+        word = opaque(words[group])
+        return [opaque((word >> 16 * i) & 0xFFFF) * weight.unit for i in range(count)]
+
+    def quads(step: Expr) -> Iterator[list[Expr]]:
+        """The vectors of each member, or of all."""
+        lists = 1 if shared else tile.members
         if tile.run == 4:
-            start = opaque(weight.offsets[index]) * weight.unit
-            return [let(part.panel.load(start + r, lanes)) for r in range(0, part.width, lanes)]
-        starts = [opaque(weight.offsets[index * 4 + c]) * weight.unit for c in range(4)]
-        return interleave([let(part.panel.load(start, lanes)) for start in starts])[: part.width // lanes]
+            for start in starts(step, lists):
+                yield [let(part.panel.load(start + r, lanes)) for r in range(0, part.width, lanes)]
+        else:
+            for i in range(lists):
+                columns = [let(part.panel.load(start, lanes)) for start in starts(step * lists + i, 4)]
+                yield interleave(columns)[: part.width // lanes]
 
     with loop(first, first + steps, "step") as step, rolled():
-        common = quads(step) if shared else None
-        for member in range(tile.members):
-            index = step * tile.members + member
-            weights = spread(weight.values[index], lanes)
-            for v, vector in enumerate(common or quads(index)):
+        for member, vectors in zip(range(tile.members), itertools.cycle(quads(step))):
+            weights = spread(weight.values[step * tile.members + member], lanes)
+            for v, vector in enumerate(vectors):
                 at = member * part.width + v * lanes
                 part.acc.store(at, dot(part.acc.load(at, lanes), vector, weights))
     return []
