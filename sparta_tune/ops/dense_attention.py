@@ -1,0 +1,81 @@
+"""Attention with no mask of its own, as it lies between a transformer's projections."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from sparta_tune.ops.base import Op, Operands, Problem, randn, strips
+
+MASKS = ("none", "keys", "pairs")
+"""What a call's mask tells apart."""
+_REPAYING_QUERIES = 12
+"""With fewer, a kernel spends its time on packing the keys and values."""
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool, zeros: bool
+) -> Tensor:
+    """The primitive in plain torch."""
+    grouped = q.shape[1] != k.shape[1]
+    found = scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=grouped)
+    if mask is not None and not zeros:
+        kept = mask if mask.dtype is torch.bool else mask != -math.inf
+        found.masked_fill_(~kept.any(-1, keepdim=True), math.nan)
+    return found.transpose(1, 2).contiguous()
+
+
+class DenseAttention(Op):
+    """`softmax(q @ k.mT * scale + mask) @ v`. The problem's own mask means nothing.
+
+    Operands: `q (rows, heads, queries, dim)`, `k (rows, kv_heads, keys, dim)` and
+    `v (rows, kv_heads, keys, value_dim)`, with any strides; a boolean or additive `mask` that broadcasts to
+    `(rows, heads, queries, keys)`, or None; `scale`; `causal`, which excludes a mask; and `zeros`: whether a
+    query that keeps no key gives zeros, as in torch's attention, or NaN, as in its softmax.
+    Output: `(rows, queries, heads, value_dim)`.
+    """
+
+    name = "dense_attention"
+    elastic = ("queries", "keys")
+
+    def obstacle(self, problem: Problem, device: torch.device) -> str:
+        return "" if device.type == "cpu" else "dense attention has a kernel on the CPU only"
+
+    def kept_lead(self, tuned: Problem, problem: Problem) -> float:
+        return min(1.0, problem["queries"] / min(tuned["queries"], _REPAYING_QUERIES))
+
+    def sample(self, problem: Problem, generator: torch.Generator) -> Operands:
+        rows, queries, keys = problem.rows, problem["queries"], problem["keys"]
+        q, k, v = (
+            randn(problem, generator, rows, tokens, problem[heads], problem[dim]).transpose(1, 2)
+            for tokens, heads, dim in [
+                (queries, "heads", "dim"),
+                (keys, "kv_heads", "dim"),
+                (keys, "kv_heads", "value_dim"),
+            ]
+        )
+        mask = None
+        if problem["masks"] != "none":
+            mask = randn(problem, generator, rows, 1, queries if problem["masks"] == "pairs" else 1, keys)
+            mask = mask.masked_fill(mask < -1.5, -math.inf) if problem["additive"] else mask > -1.5
+        return q, k, v, mask, problem["dim"] ** -0.5, problem["causal"], True
+
+    def reference(self, problem: Problem, operands: Operands) -> tuple[Tensor, ...]:
+        q, k, v, mask, scale, causal, zeros = operands
+        (rows, heads, queries), keys = q.shape[:3], k.shape[2]
+        k, v = (t.double().repeat_interleave(heads // t.shape[1], 1) for t in (k, v))
+        found = []
+        for start, stop in strips(queries, rows * heads * keys):
+            scores = q[:, :, start:stop].double() @ k.mT * scale
+            if causal:
+                scores.masked_fill_(torch.arange(keys) > torch.arange(start, stop)[:, None], -math.inf)
+            if mask is not None:
+                own = mask.expand(rows, heads, queries, keys)[:, :, start:stop]
+                scores = scores.masked_fill(~own, -math.inf) if own.dtype is torch.bool else scores + own
+            empty = scores.amax(-1, keepdim=True) == -math.inf
+            found.append(scores.softmax(-1).masked_fill(empty & zeros, 0) @ v)
+        return (torch.cat(found, 2).transpose(1, 2),)
+
+
+OPS = [DenseAttention()]
