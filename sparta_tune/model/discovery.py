@@ -14,7 +14,7 @@ from sparta_tune.model.patch import Operators, Patch, is_patchable, patch_of, we
 from sparta_tune.model.precision import Precisions
 from sparta_tune.model.transformer_patches import AttentionPatch, EncoderLayerPatch
 from sparta_tune.model.unserved import is_pruned, unserved
-from sparta_tune.nn.conv import SparseConv2d
+from sparta_tune.nn.conv import SparseConv
 from sparta_tune.nn.linear import SparseLinear, full_mask, weight_mask_of, zeros_mask
 from sparta_tune.runtime.operator import Operator
 from sparta_tune.runtime.tensors import has_memory
@@ -28,7 +28,7 @@ Given = dict[tuple[nn.Module, str], Mask]
 class Findings:
     patches: dict[nn.Module, tuple[Patch, Operators | None]] = field(default_factory=dict)
     """What the patch of each plain layer should run from now on. None switches it off."""
-    masks: dict[SparseLinear | SparseConv2d, Mask | None] = field(default_factory=dict)
+    masks: dict[SparseLinear | SparseConv, Mask | None] = field(default_factory=dict)
     """New masks for sparse modules. None stands for the weight's zeros."""
     skipped: dict[str, tuple[float, str]] = field(default_factory=dict)
     """The sparsity of each pruned weight that is left alone, and the reason."""
@@ -78,7 +78,7 @@ def examine(model: nn.Module, masks: Mapping[str, Any] | None, precisions: Preci
     findings = Findings()
     bypassed = {layer: why for parent in model.modules() for layer, why in _bypassed(parent).items()}
     for name, module in model.named_modules():
-        if isinstance(module, SparseLinear | SparseConv2d):
+        if isinstance(module, SparseLinear | SparseConv):
             _examine_sparse(findings, module, given.get((module, "weight")))
         elif kind := kind_of(module):
             blocked = bypassed.get(module) or obstacle(kind, module)
@@ -133,7 +133,7 @@ def _by_weight(model: nn.Module, masks: Mapping[str, Any] | None) -> Given:
     modules = dict(model.named_modules(remove_duplicate=False))
     weights: dict[str, tuple[nn.Module, str]] = {}
     for name, module in modules.items():
-        if isinstance(module, SparseLinear | SparseConv2d) and module.operator:
+        if isinstance(module, SparseLinear | SparseConv) and module.operator:
             weights[name] = (module, "weight")
         elif kind := kind_of(module):
             weights |= {
@@ -158,10 +158,10 @@ def _by_weight(model: nn.Module, masks: Mapping[str, Any] | None) -> Given:
     return found
 
 
-def _examine_sparse(findings: Findings, module: SparseLinear | SparseConv2d, given: Mask | None) -> None:
+def _examine_sparse(findings: Findings, module: SparseLinear | SparseConv, given: Mask | None) -> None:
     if (operator := module.operator) is None:
         return
-    stale = isinstance(module, SparseConv2d) and module.is_reconfigured
+    stale = isinstance(module, SparseConv) and module.is_reconfigured
     if given is not None or operator.weight.imposed:
         wanted = operator.weight.stored_mask if given is None else given
         if stale or (operator.weight.stored_mask, operator.weight.imposed) != (wanted, True):

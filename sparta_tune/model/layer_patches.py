@@ -9,7 +9,7 @@ from sparta_tune.masks import Mask
 from sparta_tune.model.patch import Patch
 from sparta_tune.nn.conv import convolve, has_own_convolution, window_of
 from sparta_tune.nn.linear import is_linear_class, weight_and_bias
-from sparta_tune.runtime.conv import Conv2d
+from sparta_tune.runtime.conv import Conv2d, convolution
 from sparta_tune.runtime.layer import Layer
 from sparta_tune.runtime.linear import Linear
 from sparta_tune.sparsify.layers import is_conv1d
@@ -41,18 +41,18 @@ class LinearPatch(Patch):
 class ConvPatch(Patch):
     @staticmethod
     def weights(module: nn.Module) -> Sequence[str]:
-        return ["weight"] if isinstance(module, nn.Conv2d) else []
+        return ["weight"] if isinstance(module, nn.Conv1d | nn.Conv2d) else []
 
     @staticmethod
     def stands_for(owner: type) -> bool:
-        return owner is nn.Conv2d
+        return owner in (nn.Conv1d, nn.Conv2d)
 
     @staticmethod
     def obstacle(module: Any) -> str:
         return f"{type(module).__name__} has its own _conv_forward" if has_own_convolution(module) else ""
 
     def build(self, attribute: str, mask: Mask, imposed: bool, name: str) -> Sequence[Layer]:
-        return [Conv2d(mask, window_of(self.module, mask.shape), imposed=imposed, name=name)]
+        return [convolution(mask, window_of(self.module, mask.shape), imposed=imposed, name=name)]
 
     def forward(self, input: Tensor) -> Any:
         module = self.module

@@ -1,7 +1,7 @@
 """Sparse torch modules. Each is right before it is tuned, through plain torch. In a mask, True means keep."""
 
 from sparta_tune.nn.attention import SparseAttention
-from sparta_tune.nn.conv import SparseConv2d
+from sparta_tune.nn.conv import SparseConv1d, SparseConv2d
 from sparta_tune.nn.csr import CsrLinear
 from sparta_tune.nn.linear import SparseLinear
 from sparta_tune.nn.matmul import SparseMatMul
@@ -12,6 +12,7 @@ __all__ = [
     "CsrLinear",
     "SignalLinear",
     "SparseAttention",
+    "SparseConv1d",
     "SparseConv2d",
     "SparseLinear",
     "SparseMatMul",

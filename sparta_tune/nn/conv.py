@@ -1,8 +1,8 @@
-"""A 2-D convolution with a mask on its weight."""
+"""Convolutions with a mask on their weight."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
@@ -11,7 +11,7 @@ from torch.nn import functional
 from sparta_tune.masks import Mask
 from sparta_tune.nn.linear import chosen_mask, shared_weight, weight_and_bias
 from sparta_tune.ops.conv import Axis, Window
-from sparta_tune.runtime.conv import Conv2d
+from sparta_tune.runtime.conv import Conv2d, convolution
 
 _SETTINGS = (
     "in_channels",
@@ -44,21 +44,32 @@ def convolve(conv: Any, operator: Conv2d, x: Tensor, weight: Tensor, bias: Tenso
 
 
 def has_own_convolution(conv: Any) -> bool:
-    return type(conv)._conv_forward is not nn.Conv2d._conv_forward or "_conv_forward" in vars(conv)
+    plain = nn.Conv1d if isinstance(conv, nn.Conv1d) else nn.Conv2d
+    return type(conv)._conv_forward is not plain._conv_forward or "_conv_forward" in vars(conv)
 
 
 def _geometry(conv: Any, weight_shape: Sequence[int]) -> tuple[Window, tuple[int, ...]]:
     """From what torch's own call reads: the weight's shape, and never `kernel_size`."""
-    padding = conv.padding if conv.padding_mode == "zeros" and conv.padding != "valid" else 0
-    taps = int(weight_shape[-2]), int(weight_shape[-1])  # under torch.jit.trace, sizes are tensors
-    settings = taps, _pair(conv.stride), _pair(padding), _pair(conv.dilation), conv.groups
+    padding = conv.padding if conv.padding_mode == "zeros" else 0
+    return geometry(weight_shape, conv.stride, padding, conv.dilation, conv.groups)
+
+
+def geometry(
+    weight_shape: Sequence[int], stride: Any, padding: Any, dilation: Any, groups: int
+) -> tuple[Window, tuple[int, ...]]:
+    """The window, and the zeros to add first where "same" needs more on one side than on the other."""
+    taps, stride, dilation = _pair(weight_shape[2:]), _pair(stride), _pair(dilation)
+    padding = _pair(0 if padding == "valid" else padding)
+    if len(weight_shape) == 3:
+        taps, stride, dilation = (1, taps[1]), (1, stride[1]), (1, dilation[1])
+        padding = padding if padding == "same" else (0, padding[1])
+    settings = taps, stride, padding, dilation, groups
     return _make_geometry(*settings) if is_compiling() else _kept_geometry(*settings)
 
 
 def _make_geometry(
     taps: Any, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> tuple[Window, tuple[int, ...]]:
-    """The window, and the zeros to add first where "same" needs more on one side than on the other."""
     uneven: tuple[int, ...] = ()
     if padding == "same":
         if stride != (1, 1):
@@ -75,30 +86,30 @@ _kept_geometry = functools.lru_cache(maxsize=1024)(_make_geometry)
 
 def _pair(setting: Any) -> Any:
     if isinstance(setting, (tuple, list)):
-        return int(setting[0]), int(setting[-1])
+        return int(setting[0]), int(setting[-1])  # under torch.jit.trace, sizes are tensors
     return setting if isinstance(setting, str) else (int(setting),) * 2
 
 
-class SparseConv2d(nn.Module):
+class SparseConv(nn.Module):
     """`conv` under a mask of its weight's shape, sharing its parameters. True means keep.
 
     With no mask, the weight's zeros are the mask.
     """
 
+    wraps: ClassVar[type[nn.Conv1d | nn.Conv2d]]
     weight: nn.Parameter
     bias: nn.Parameter | None
     operator: Conv2d
 
-    def __init__(self, conv: nn.Conv2d, *, weight_mask: Any = None) -> None:
+    def __init__(self, conv: nn.Conv1d | nn.Conv2d, *, weight_mask: Any = None) -> None:
         super().__init__()
-        if not isinstance(conv, nn.Conv2d):
-            raise TypeError(f"SparseConv2d takes an nn.Conv2d, not {type(conv).__name__}")
-        if type(conv).forward is not nn.Conv2d.forward or has_own_convolution(conv):
-            raise TypeError(
-                f"SparseConv2d computes a plain convolution, but {type(conv).__name__} has its own"
-            )
+        own, given = f"Sparse{self.wraps.__name__}", type(conv).__name__
+        if not isinstance(conv, self.wraps):
+            raise TypeError(f"{own} takes an nn.{self.wraps.__name__}, not {given}")
+        if type(conv).forward is not self.wraps.forward or has_own_convolution(conv):
+            raise TypeError(f"{own} computes a plain convolution, but {given} has its own")
         vars(self).update({name: getattr(conv, name) for name in _SETTINGS})
-        self.weight, self._pruned = shared_weight(conv, "SparseConv2d")
+        self.weight, self._pruned = shared_weight(conv, own)
         self.register_parameter("bias", conv.bias)  # type: ignore[arg-type]
         self.set_mask(self._pruned if weight_mask is None else weight_mask)
         self.train(conv.training)
@@ -114,7 +125,7 @@ class SparseConv2d(nn.Module):
         """
         found = chosen_mask(mask, self.weight, self._pruned)
         window = window_of(self, found.shape)
-        operator = Conv2d(found, window, imposed=mask is not None, name="a SparseConv2d")
+        operator = convolution(found, window, imposed=mask is not None, name=f"a Sparse{self.wraps.__name__}")
         if "operator" in vars(self):
             operator.start_from(self.operator)
         self.operator = operator
@@ -131,3 +142,15 @@ class SparseConv2d(nn.Module):
     def extra_repr(self) -> str:
         settings = ", ".join(f"{name}={getattr(self, name)}" for name in _SETTINGS[:-1])
         return f"{settings}, bias={self.bias is not None}, {self.operator.weight.mask.sparsity:.1%} sparse"
+
+
+class SparseConv1d(SparseConv):
+    """An `nn.Conv1d` under a mask of its weight's shape, sharing its parameters. True means keep."""
+
+    wraps = nn.Conv1d
+
+
+class SparseConv2d(SparseConv):
+    """An `nn.Conv2d` under a mask of its weight's shape, sharing its parameters. True means keep."""
+
+    wraps = nn.Conv2d

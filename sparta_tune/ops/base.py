@@ -80,6 +80,12 @@ class Op(ABC):
         """Why no sparse kernel can serve the problem on this kind of device, if so."""
         return ""
 
+    def kept_lead(self, tuned: Problem, problem: Problem) -> float:
+        """The least share of its lead over dense that a winner keeps at other values of `elastic`."""
+        # Its tiles keep their size, so a smaller input leaves them part empty, and a larger one the last.
+        ratios = [problem[name] / tuned[name] for name in self.elastic]
+        return math.prod(r / math.ceil(r) for r in ratios)
+
     @abstractmethod
     def sample(self, problem: Problem, generator: torch.Generator) -> Operands:
         """Random operands on the generator's device."""

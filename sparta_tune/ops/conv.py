@@ -1,13 +1,16 @@
-"""A 2-D convolution with a sparse weight."""
+"""A 2-D convolution with a sparse weight. A 1-D one is that of an image of one row."""
 
 from dataclasses import asdict, dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import conv2d
+from torch.nn.functional import conv1d, conv2d
 
 from sparta_tune.ops.base import Op, Operands, Params, Problem, randn, strips
 from sparta_tune.ops.spmm import weight_strip
+
+_LONG_ROW = 256
+"""Outputs in a row that fills nearly all of a kernel's tiles, whatever size they were tuned for."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,9 @@ class Window:
         return [a.stride, b.stride], [a.padding, b.padding], [a.dilation, b.dilation]
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if weight.dim() == 3:
+            axis = self.across
+            return conv1d(x, weight, bias, axis.stride, axis.padding, axis.dilation, self.groups)
         return conv2d(x, weight, bias, *self.options, self.groups)
 
 
@@ -87,6 +93,10 @@ class Conv2d(Op):
         if problem["groups"] > 1:
             return "grouped convolutions have no sparse kernel"
         return "" if device.type == "cpu" else "convolutions have sparse kernels on the CPU only"
+
+    def kept_lead(self, tuned: Problem, problem: Problem) -> float:
+        is_long = Window.of(problem).across.outputs(problem["width"]) >= _LONG_ROW
+        return 1.0 if is_long and problem["height"] == tuned["height"] else super().kept_lead(tuned, problem)
 
     def sample(self, problem: Problem, generator: torch.Generator) -> Operands:
         window, image = Window.of(problem), (problem["height"], problem["width"])

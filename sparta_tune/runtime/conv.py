@@ -1,4 +1,4 @@
-"""A 2-D convolution's geometry. `layer.py` has its call, and its gradients come from plain torch."""
+"""A convolution's geometry. `layer.py` has its call, and its gradients come from plain torch."""
 
 import functools
 from collections.abc import Sequence
@@ -59,7 +59,8 @@ class Conv2d(Layer):
         return y.contiguous(memory_format=_format(_channels_last(x, weight)))
 
     def unusual(self, x: Any, weight: Any, bias: Any) -> Tensor:
-        if type(x) in PLAIN and not x.is_nested and x.layout is torch.strided and x.dim() == 3:
+        ordinary = type(x) in PLAIN and not x.is_nested and x.layout is torch.strided
+        if ordinary and x.dim() == len(self.weight.shape) - 1:
             return self.call(x[None], weight, bias)[0]
         return self.plain(x, weight, bias)
 
@@ -75,14 +76,15 @@ class Conv2d(Layer):
     def backward(self, grad: Tensor, tensors: Any, saved: Sequence[Tensor], needs: Sequence[bool]) -> Tensors:
         x, weight, _ = tensors
         operand, window = self.weight.current(weight).to(x.dtype), self.window
+        axes = operand.dim() - 2
         grads = torch.ops.aten.convolution_backward(
             grad,
             x,
             operand,
             self.weight.shape[:1],
-            *window.options,
+            *(option[-axes:] for option in window.options),
             False,
-            [0, 0],
+            [0] * axes,
             window.groups,
             list(needs),
         )
@@ -93,6 +95,34 @@ class Conv2d(Layer):
                 weight_grad.masked_fill_(self.weight.dropped(weight.device), 0)
             self.weight.watcher.expects_write = True
         return [x_grad, weight_grad, bias_grad]
+
+
+class Conv1d(Conv2d):
+    """To the kernels, its input is an image of one row."""
+
+    name = "conv1d"
+
+    def takes(self, shape: torch.Size) -> bool:
+        return len(shape) == 3 and super().takes(torch.Size((shape[0], shape[1], 1, shape[2])))
+
+    def sizes(self, x: Tensor, weight: Tensor) -> tuple[Params, int]:
+        return _params(self.window, 1, x.shape[2], False), x.shape[0]
+
+    def launch(self, kernel: Kernel, packed: Any, params: Params, x: Tensor, bias: Tensor | None) -> Tensor:
+        y = super().launch(kernel, packed, params, x.unsqueeze(2), bias)
+        return y.squeeze_(2)  # not a view, which autograd would not let the caller change
+
+    def without_kernel(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self.dense(x, self.weight.current(weight).to(x.dtype), bias).contiguous()
+
+    def fake(self, *tensors: Any) -> Sequence[Tensor]:
+        x = tensors[0]
+        return (x.new_empty((x.shape[0], self.weight.shape[0], self.window.across.outputs(x.shape[2]))),)
+
+
+def convolution(mask: Mask, window: Window, *, imposed: bool, name: str) -> Conv2d:
+    """The operator for a weight of the mask's shape."""
+    return (Conv1d if mask.ndim == 3 else Conv2d)(mask, window, imposed=imposed, name=name)
 
 
 _params = functools.lru_cache(maxsize=1024)(Window.params)

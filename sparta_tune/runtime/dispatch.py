@@ -234,12 +234,10 @@ def _lead(winner: Winner, rows: int) -> float:
 
 def _stretched_lead(binding: Binding, problem: Problem) -> float:
     """The least lead over dense to expect of a winner at other values of the op's elastic params."""
-    elastic, tuned, winner = all_ops()[problem.op].elastic, binding.problem, binding.winner
-    if not winner.tuned_ms or any(problem[n] != value for n, value in tuned.params if n not in elastic):
+    op, tuned, winner = all_ops()[problem.op], binding.problem, binding.winner
+    if not winner.tuned_ms or any(problem[n] != value for n, value in tuned.params if n not in op.elastic):
         return 0.0
-    # Its tiles keep their size, so a smaller input leaves them part empty, and a larger one the last of them.
-    ratios = [problem[name] / tuned[name] for name in elastic]
-    return winner.dense_ms / winner.tuned_ms * math.prod(r / math.ceil(r) for r in ratios)
+    return winner.dense_ms / winner.tuned_ms * op.kept_lead(tuned, problem)
 
 
 def _require_runnable(problem: Problem, device: torch.device, winner: Winner) -> None:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _SIGNATURES = {
     "linear": "Tensor x, Tensor weight, Tensor? bias, bool inference) -> Tensor",
+    "conv1d": "Tensor x, Tensor weight, Tensor? bias, bool inference) -> Tensor",
     "conv2d": "Tensor x, Tensor weight, Tensor? bias, bool inference) -> Tensor",
     "matmul": "Tensor sparse, Tensor dense) -> Tensor",
     "sddmm": "Tensor a, Tensor b) -> Tensor",

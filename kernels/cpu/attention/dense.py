@@ -151,11 +151,12 @@ class Packed(Family[Cpu]):
             q, k, v = _along_rows(q), _along_rows(k), _along_rows(v)
             (batch, _, queries, dim), keys = q.shape, k.shape[2]
             out: Tensor = empty((batch, queries, heads, value_dim), dtype=q.dtype, device=q.device)
-            kind, by_mask = NO_MASK, (0, 0, 0, 0)
+            kind = NO_MASK
             if mask is not None:
                 mask = _readable(mask, keys).expand(batch, heads, queries, keys)
-                kind, by_mask = BOOLEAN if mask.dtype is torch.bool else ADDITIVE, mask.stride()
+                kind = BOOLEAN if mask.dtype is torch.bool else ADDITIVE
             by_q, by_k, by_v = q.stride(), k.stride(), v.stride()
+            by_mask = (0, 0, 0) if mask is None else mask.stride()
             threads = torch.get_num_threads() if batch * heads * queries * keys * dim > _LEAST_SHARED else 1
             worker_size = whole_pages(packed_at + round_up(keys, panel) * per_key + QUEUE_FLOATS)
             call(
