@@ -96,6 +96,20 @@ def is_only_user(tensor: Tensor) -> bool:
     return bool(_storage_address and _storage_users and _storage_users(_storage_address(tensor)) == 1)
 
 
+_TensorGuards = _find("_C._dynamo.guards.TensorGuards")
+
+
+def likeness_test(*tensors: Tensor) -> Callable[..., bool]:
+    """A quick test for as many tensors with the same class, kind, dtype, device, shape and strides."""
+    try:
+        sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+        guards = _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    except TypeError:
+        return _never
+    test: Callable[..., bool] = guards.check
+    return test
+
+
 def version_counter(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 

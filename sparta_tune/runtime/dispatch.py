@@ -85,6 +85,8 @@ class Slot:
     """Runs a primitive on the best plan that it has: a bound winner, or else plain torch."""
 
     _choices: dict[tuple[Any, ...], Kernel]
+    shortcuts: dict[Any, tuple[Callable[..., bool], Kernel, Params]]
+    """A layer's own record of choices, which goes whenever the slot's does."""
     is_observed = False
 
     def __init__(self, op: str, mask: Mask, direction: str = "forward") -> None:
@@ -115,7 +117,7 @@ class Slot:
                 self._dense(problem, device) if chosen is None or chosen.kernel.is_dense else chosen.kernel
             )
             if len(self._choices) >= _MOST_CHOICES:
-                self._choices = {}
+                self._choices, self.shortcuts = {}, {}
             if not observers:
                 self._choices[key] = kernel
         return kernel
@@ -124,7 +126,7 @@ class Slot:
         self.bindings = tuple(bindings)
         self.active = self.is_observed or any(not binding.kernel.is_dense for binding in self.bindings)
         """Whether calls must ask the slot: it has a kernel, or is being observed."""
-        self._choices = {}
+        self._choices, self.shortcuts = {}, {}
         self._dense_plans: dict[tuple[Any, ...], Kernel] = {}
 
     def bind(self, problem: Problem, device: torch.device, winner: Winner, binary: bytes | None) -> Binding:

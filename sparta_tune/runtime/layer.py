@@ -16,8 +16,16 @@ from sparta_tune.runtime.saved import require_readable, versioned
 from sparta_tune.runtime.storage import Dense
 from sparta_tune.runtime.tensors import PLAIN, has_memory, is_ordinary
 from sparta_tune.runtime.weight import SparseWeight
-from sparta_tune.torch_internals import has_storage, is_tracing, is_transformed, is_zero_tensor, may_autocast
+from sparta_tune.torch_internals import (
+    has_storage,
+    is_tracing,
+    is_transformed,
+    is_zero_tensor,
+    likeness_test,
+    may_autocast,
+)
 
+_MOST_SHORTCUTS = 64
 _AUTOCAST_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -38,6 +46,12 @@ class Layer(Operator):
             return self.plain(x, weight, bias)
         if is_exporting() if compiling else is_transformed():
             return (self.exported if compiling or is_tracing() else self.plain)(x, weight, bias)
+        if not (compiling or learning) and type(x) is Tensor and not x.is_nested:
+            # Tensors just like some that reached a kernel need none of the steps below again.
+            tensors = (x, weight) if bias is None else (x, weight, bias)
+            found = self.slot.shortcuts.get((x.shape, len(tensors)))
+            if found and found[0](*tensors) and (packed := self.weight.packed(found[1], weight)) is not None:
+                return self.launch(found[1], packed, found[2], x, bias)
         if not self._fits(x, weight, bias, compiling):
             return self.unusual(x, weight, bias)
 
@@ -56,9 +70,9 @@ class Layer(Operator):
             x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
         ):
             return differentiable(self, x, weight, bias)
-        if casts:
-            return run(self.forward, x, weight, bias, not learning)[0]
-        return self.forward(x, weight, bias, not learning)[0]
+        if not (learning or casts):
+            self._keep_shortcut(x, weight, bias)
+        return run(self.forward, x, weight, bias, not learning)[0]
 
     def forward(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, inference: bool = False
@@ -77,6 +91,21 @@ class Layer(Operator):
 
     def recompute(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self.dense(x, self.weight.operand(weight).to(x.dtype), bias)
+
+    def _keep_shortcut(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        # On a GPU, float32's kernel also depends on torch's setting for TF32.
+        if (
+            observers
+            or (x.is_cuda and x.dtype is torch.float32)
+            or not (bias is None or bias.is_contiguous())
+        ):
+            return
+        (params, rows), tensors = self.sizes(x, weight), (x, weight) if bias is None else (x, weight, bias)
+        kernel = self.slot.select(params, rows, x.dtype, x.device, True)
+        if not kernel.is_dense:
+            if len(self.slot.shortcuts) >= _MOST_SHORTCUTS:
+                self.slot.shortcuts.clear()
+            self.slot.shortcuts[x.shape, len(tensors)] = likeness_test(*tensors), kernel, params
 
     def _has_other_work(self, compiling: bool, learning: bool) -> bool:
         """Whether a call with no forward kernel still does better than plain torch."""

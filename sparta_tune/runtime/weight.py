@@ -183,47 +183,54 @@ class SparseWeight:
 
     def operand(self, tensor: Any) -> Tensor:
         """The weight for torch's own dense function. Pruned entries count as zero, and get no gradient."""
-        storage = self.storage
-        learns = is_grad_enabled() and tensor.requires_grad and not self.dense_grad
-        # torch.jit.trace records once with gradients and once without, and requires the same graph.
-        learns = learns and (is_compiling() or not is_tracing())
-        if self.imposed and tensor.shape != self.shape:
+        storage, learns = self.storage, is_grad_enabled() and tensor.requires_grad
+        if not isinstance(storage, Dense):
+            self._require_shape(tensor)
+            return self._whole.expand(tensor)
+        if not (self.imposed or (learns and self.has_dropped and not self.dense_grad)):
+            own = storage.own(tensor)
+        elif is_compiling() or is_transformed() or not (is_ordinary(tensor) and has_storage(tensor)):
+            own = self._traceable(storage, tensor)
+        else:
+            derived = self._now(tensor)
+            owner, own = derived.alias
+            if not learns or owner is not tensor:
+                own = self._masked(storage, tensor, learns, derived)
+        return own.T if storage.transposed else own
+
+    def _masked(self, storage: Dense, tensor: Tensor, learns: bool, derived: _Derived) -> Tensor:
+        if not (derived.conforms or self.conforms(tensor)):
+            if not self.imposed:
+                return storage.own(tensor)
+            self._require_shape(tensor)
+            if not learns:
+                return self.current(tensor)
+        elif not (learns and self.has_dropped):
+            return storage.own(tensor)
+        alias: Tensor = _MaskedGradient.apply(storage.own(tensor), self, [self.current(tensor)])
+        # A kept alias holds the parameter's memory even after a move, which only small layers repay.
+        small = tensor.is_cpu and tensor.numel() <= _LARGEST_ALIASED
+        if small and tensor.is_leaf and storage.part[1] == 1 and not torch.is_inference_mode_enabled():
+            derived.alias = tensor, alias
+        return alias
+
+    def _traceable(self, storage: Dense, tensor: Tensor) -> Tensor:
+        """In operators that any transform or tracer can follow. An export gets none that it can spare."""
+        own, exported = storage.own(tensor), is_exporting() if is_compiling() else is_tracing()
+        if exported and (not self.imposed or self._really_conforms(tensor)):
+            return own
+        if not self.imposed and tensor.shape != self.shape:
+            return own
+        self._require_shape(tensor)
+        keep = self._kept(own.device)
+        return torch.where(keep if self.imposed else keep | (own.ne(0) & ~keep).any(), own, 0)
+
+    def _require_shape(self, tensor: Tensor) -> None:
+        if tensor.shape != self.shape:
             raise ValueError(
                 f"{self.name or 'the layer'} has a weight of shape {tuple(tensor.shape)}, "
                 f"but its mask needs shape {self.shape}"
             )
-        if not isinstance(storage, Dense):
-            return self._whole.expand(tensor)
-        if not (self.has_dropped and (self.imposed or (learns and tensor.shape == self.shape))):
-            own = storage.own(tensor)
-        elif is_compiling() or is_transformed() or not (is_ordinary(tensor) and has_storage(tensor)):
-            own = self._traceable(storage.own(tensor), tensor)
-        elif is_grad_enabled() and tensor.requires_grad and self.masks_gradient(tensor):
-            own = self._learning(storage, tensor)
-        elif self.imposed and not self.conforms(tensor):
-            own = self.current(tensor)
-        else:
-            own = storage.own(tensor)
-        return own.T if storage.transposed else own
-
-    def _learning(self, storage: Dense, tensor: Tensor) -> Tensor:
-        derived = self._now(tensor)
-        owner, alias = derived.alias
-        if owner is not tensor:
-            alias = _MaskedGradient.apply(storage.own(tensor), self, [self.current(tensor)])
-            # A kept alias holds the parameter's memory even after a move, which only small layers repay.
-            small = tensor.is_cpu and tensor.numel() <= _LARGEST_ALIASED
-            if small and tensor.is_leaf and storage.part[1] == 1 and not torch.is_inference_mode_enabled():
-                derived.alias = tensor, alias
-        return alias
-
-    def _traceable(self, own: Tensor, tensor: Tensor) -> Tensor:
-        """In operators that any transform or tracer can follow. An export gets none that it can spare."""
-        exported = is_exporting() if is_compiling() else is_tracing()
-        if exported and (not self.imposed or self._really_conforms(tensor)):
-            return own
-        keep = self._kept(own.device)
-        return torch.where(keep if self.imposed else keep | (own.ne(0) & ~keep).any(), own, 0)
 
     @torch.compiler.assume_constant_result
     def _really_conforms(self, tensor: Tensor) -> bool:

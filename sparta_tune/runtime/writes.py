@@ -49,7 +49,7 @@ class Watcher:
         seen_mark, seen_view, seen_checksum, token = self._seen
         view = (
             tensor.shape,
-            tensor.stride(),
+            tensor.is_contiguous() or tensor.stride(),
             tensor.storage_offset(),
             tensor.dtype,
             tensor.is_neg(),

@@ -17,6 +17,7 @@ from sparta_tune.backends.cpu import Cpu, scratch, tir_source
 from sparta_tune.families import Config, Empty, Family, Plan
 from sparta_tune.ops import Problem
 from sparta_tune.ops.conv import Window
+from sparta_tune.torch_internals import read_address
 
 from ..signature import Signature
 from ..spmm import block, slices
@@ -183,7 +184,7 @@ class Direct(Family[Cpu]):
             call(
                 x=x.data_ptr(),
                 y=y.data_ptr(),
-                bias=0 if bias is None else bias.data_ptr(),
+                bias=0 if bias is None else read_address(bias),
                 scratch=scratch(4 * worker_size * threads),
                 rows=rows,
                 threads=threads,

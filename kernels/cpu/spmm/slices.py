@@ -19,6 +19,7 @@ from sparta_tune.backends.cpu import Cpu, scratch
 from sparta_tune.families import Config, Empty, Plan
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Problem
+from sparta_tune.torch_internals import read_address
 
 from ..batched import offsets_of, segments
 from ..signature import Signature
@@ -240,7 +241,7 @@ def spmm_run(problem: Problem, call: Callable[..., None], worker_size: int) -> C
         call(
             x=x.data_ptr(),
             y=y.data_ptr(),
-            bias=0 if bias is None else bias.data_ptr(),
+            bias=0 if bias is None else read_address(bias),
             scratch=scratch(worker_bytes * threads),
             rows=math.prod(leading),
             threads=threads,
