@@ -4,8 +4,8 @@ Dense torch and the tuned model each run in both memory formats.
 """
 
 import copy
-import functools
 import time
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,7 +13,7 @@ from transformers import AutoModelForImageClassification
 
 import sparta_tune
 from benchmarks import linear, peers
-from benchmarks.timing import machine, medians
+from benchmarks.timing import machine
 
 FORMATS = {"contiguous": torch.contiguous_format, "channels last": torch.channels_last}
 
@@ -23,7 +23,7 @@ def main() -> None:
     parser = linear.parser(__doc__)
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--formats", nargs="+", choices=list(FORMATS), default=list(FORMATS), help="to tune")
-    parser.add_argument("--peers", nargs="*", choices=list(peers.PEERS), default=[])
+    peers.add_arguments(parser)
     arguments = parser.parse_args()
     torch.manual_seed(0)
     print(machine())
@@ -32,10 +32,12 @@ def main() -> None:
 
     for batch in arguments.batches:
         print(f"\n{batch} x 3x224x224")
-        images, calls = torch.randn(batch, 3, 224, 224), {}
+        images = torch.randn(batch, 3, 224, 224)
+        ours: dict[str, Any] = {}
         for name, layout in FORMATS.items():
             dense, x = copy.deepcopy(model).to(memory_format=layout), images.to(memory_format=layout)
-            calls[f"dense torch, {name}"] = functools.partial(dense, x)
+            if layout is torch.channels_last:
+                ours[f"dense torch, {name}"] = lambda _, dense=dense, x=x: dense(x)
             if name in arguments.formats:
                 tuned, start = copy.deepcopy(dense), time.monotonic()
                 report = sparta_tune.tune(tuned, x, cache_dir=arguments.cache_dir)
@@ -46,11 +48,10 @@ def main() -> None:
                     sum(getattr(r, ms) for r in report.layers) for ms in ("dense_ms", "tuned_ms")
                 )
                 print(f"  {name}: {took}; error {error:.0e}; convolutions {before:.1f} to {after:.1f} ms")
-                calls[f"sparta_tune, {name}"] = functools.partial(tuned, x)
-        times = medians(calls | peers.calls(arguments.peers, model, tuned, images), seconds=6)
-        best_dense = min(ms for name, ms in times.items() if name.startswith("dense"))
-        for name, ms in times.items():
-            print(f"  {name:<28}{ms:8.1f} ms{best_dense / ms:7.2f}x")
+                ours[f"sparta_tune, {name}"] = lambda _, tuned=tuned, x=x: tuned(x)
+        if "torch.compile" in arguments.peers:
+            ours["sparta_tune, compiled"] = peers.compiled(tuned)
+        peers.race(arguments, model, ours, images, seconds=6)
 
 
 if __name__ == "__main__":
