@@ -100,6 +100,10 @@ class Family(ABC, Generic[DeviceT]):
         """The largest error against `reference`. It is wider only where a kernel rounds its own results."""
         return problem.tolerance
 
+    def row_tolerance(self, problem: Problem) -> float | None:
+        """Where `tolerance` is wide for the sake of a few rows: the error that the best must be within."""
+        return None
+
 
 def families(op: str, kind: str) -> dict[str, Family]:
     """The families for a primitive on `kind` ("cpu" or "cuda") devices, by name.

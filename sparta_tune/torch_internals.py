@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn.modules import module as nn_module
 
 
 def _find(path: str, default: Any = None) -> Any:
@@ -153,3 +154,51 @@ def leaves(tree: Any) -> list[Any]:
 
 
 assert_async: Callable[[Tensor, str], Any] = _find("_assert_async", _never)
+
+
+# Dynamo, for fusion.
+def has_global_hooks() -> bool:
+    return bool(nn_module._global_forward_hooks or nn_module._global_forward_pre_hooks)
+
+
+def size_hint(size: Any) -> int:
+    """A symbolic size's value in the traced call, which asking for adds no guard. 0 if it depends on data."""
+    return size if isinstance(size, int) else int(size.node.hint or 0)
+
+
+def is_plain_fake(value: Any) -> bool:
+    """Whether a traced value stands for a tensor, and not for a subclass that wraps others."""
+    return type(value) is _find("_subclasses.FakeTensor")
+
+
+class Dynamo:
+    """Tracing, and looking among a function's graphs, as separate steps."""
+
+    def __init__(self) -> None:
+        from torch._dynamo import config, exc
+        from torch.fx.experimental import _config as shapes
+
+        self.failures = exc.TorchDynamoException, exc.FailOnRecompileLimitHit
+        self._config, self._shapes = config, shapes
+        self._set_callback = _find("_C._dynamo.eval_frame.set_eval_frame")
+
+    def trace(self, function: Callable[..., Any], backend: Callable[..., Any], *arguments: Any) -> Any:
+        """Call it as one graph, for inputs of any size, with guards that notice new hooks."""
+        with (
+            torch.compiler.set_stance("default"),
+            self._config.patch(skip_nnmodule_hook_guards=False, specialize_float=True, recompile_limit=64),
+            self._shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        ):
+            return torch.compile(function, backend=backend, fullgraph=True, dynamic=True)(*arguments)
+
+    def run_cached(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a graph that it has, if the guards of one pass, and else the function itself."""
+        before = self._set_callback(False)
+        try:
+            return function(*arguments)
+        finally:
+            self._set_callback(before)
+
+
+dynamo = functools.cache(Dynamo)
+"""Importing Dynamo takes seconds."""

@@ -19,7 +19,7 @@ class Signature:
         self.kinds = {name: kind for name, _, kind in words}
 
     def bind(self, kernel: Callable[..., None], **fixed: np.ndarray | int) -> Callable[..., None]:
-        """`kernel` as a function of the keywords that are not `fixed`. It keeps the arrays alive.
+        """`kernel` as a function of the arguments that are not `fixed`. It keeps the arrays alive.
 
         Arrays take their declared dtypes. As in `dataclasses`, the function is made from text, which makes it
         as quick as one written by hand.
@@ -35,5 +35,5 @@ class Signature:
         keywords = ", ".join(name for name in self.kinds if name not in fixed)
         passed = ", ".join(str(numbers.get(name, name)) for name in self.kinds)
         scope: dict[str, Any] = {"_kernel": kernel, "_arrays": arrays}
-        call: Callable[..., None] = eval(f"lambda *, {keywords}: _kernel({passed})", scope)
+        call: Callable[..., None] = eval(f"lambda {keywords}: _kernel({passed})", scope)
         return call

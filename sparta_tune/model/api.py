@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import nn
 
-from sparta_tune.model import accuracy, audit, binding, discovery, reporting
+from sparta_tune.graph.capture import captures, unfused
+from sparta_tune.model import accuracy, audit, binding, discovery, fusing, reporting
 from sparta_tune.model.baseline import without_kernels
 from sparta_tune.model.binding import Outcomes
 from sparta_tune.model.patch import patch_of
@@ -41,6 +42,7 @@ def tune(
     progress: bool | None = None,
     precision: Precision = None,
     max_error: float | None = None,
+    fuse: bool = False,
 ) -> Report:
     """Make the model's pruned layers and sparse modules run their fastest kernels, in place.
 
@@ -59,6 +61,7 @@ def tune(
         precision: "bfloat16" or "int8": without gradients, layers may compute in that precision or a higher
             one, unpruned linear layers too. Also a mapping from names or globs to one of those or None.
         max_error: The most for `Report.error`. The most sensitive layers are raised to a higher precision.
+        fuse: Also capture the model's graph, and run whole regions of it as single kernels without gradients.
 
     Ctrl-C ends the search, and returns a report that lists what is left. On any error the model is as it was.
     """
@@ -84,8 +87,13 @@ def tune(
                     survey, outcomes, max_error, solve, lambda: has_time and tuner.seconds_left > 0
                 )
             survey.pack()
+        fusion = fusing.Fusion()
+        if fuse and not interrupted:
+            fusion = fusing.tune(survey, solve, tuner, max_error)
+            interrupted = tuner.deadline == binding.AT_ONCE
+            has_time = has_time and not interrupted
     report = Report([], tuner.trials, notes=list(tuner.notes), interrupted=interrupted)
-    report = _checked(survey, outcomes, report, tuner.seconds_left if has_time else 0)
+    report = _checked(survey, outcomes, fusion, report, tuner.seconds_left if has_time else 0)
     if max_error is not None and report.error is not None and report.error > max_error:
         report.notes.append(f"Rounding alone gives an error of {report.error:.1e}, which is over max_error")
     for reason in dict.fromkeys(outcome.reason for outcome in outcomes.values() if outcome.unavailable):
@@ -108,6 +116,7 @@ def load(
     cache_dir: str | os.PathLike[str] | None = None,
     strict: bool = False,
     precision: Precision = None,
+    fuse: bool = False,
 ) -> Report:
     """`tune` from the cache alone: never searches.
 
@@ -126,44 +135,62 @@ def load(
         def meet(task: Task) -> None:  # the sample then runs at its tuned speed
             binding.bind(look_up(task))
 
-        with Survey(model, sample_inputs, masks, rows, backward, precision, meet) as survey:
-            outcomes = {task: look_up(task)[task] for task in survey.tasks}
+        def look_up_all(tasks: list[Task], instead: str) -> Outcomes:
+            outcomes = {task: look_up(task)[task] for task in tasks}
             if misses := [task for task, outcome in outcomes.items() if not outcome.winner]:
                 others = f" and {len(misses) - 1} more" if len(misses) > 1 else ""
                 where = f"{misses[0].name or 'the model'}{others}"
                 message = f"no winner in {tuner.cache.folder} for {where}: {outcomes[misses[0]].reason}"
                 if strict:
                     raise LookupError(message)
-                warnings.warn(f"{message}; running dense there", stacklevel=2)
+                warnings.warn(f"{message}; running {instead} there", stacklevel=3)
+            return outcomes
+
+        with Survey(model, sample_inputs, masks, rows, backward, precision, meet) as survey:
+            outcomes = look_up_all(survey.tasks, "dense")
             binding.bind(outcomes)
             with survey.sample.undisturbed():
                 survey.pack()
-    return _checked(survey, outcomes, Report([]), 0, modules=not strict)
+            fusion = (
+                fusing.load(survey, lambda tasks: look_up_all(tasks, "unfused")) if fuse else fusing.Fusion()
+            )
+    return _checked(survey, outcomes, fusion, Report([]), 0, modules=not strict)
 
 
 def _checked(
-    survey: Survey, outcomes: Outcomes, report: Report, seconds: float, modules: bool = False
+    survey: Survey,
+    outcomes: Outcomes,
+    fusion: fusing.Fusion,
+    report: Report,
+    seconds: float,
+    modules: bool = False,
 ) -> Report:
     """The finished report. With `seconds` to do it in, winners that do not pay in the model are unbound."""
     try:
         with survey.sample.undisturbed():
             if modules or seconds > 0:
-                audit.check_modules(survey, outcomes)
+                with unfused(survey.model):
+                    audit.check_modules(survey, outcomes)
             if seconds > 0 and any(outcome.winner for outcome in outcomes.values()):
                 whole = audit.check_model(survey, outcomes, seconds)
                 report = replace(report, speedup=whole.dense_ms / whole.tuned_ms, **vars(whole))
                 report = replace(report, time_split=time_split(survey))
             elif survey.precisions:
-                with without_kernels(survey.slots):
+                with unfused(survey.model), without_kernels(survey.slots):
                     exact = survey.sample.run()
                 report = replace(report, error=accuracy.relative_error(survey.sample.run(), exact))
             survey.drop_unused_copies()
     except (Exception, KeyboardInterrupt) as error:  # the tuning itself is done
         report = replace(report, interrupted=report.interrupted or isinstance(error, KeyboardInterrupt))
         report.notes.append(f"The whole model was not timed: running it again ended in {error!r}")
-    notes = [*report.notes, *reporting.notes(survey, outcomes)]
+    notes = [*report.notes, *reporting.notes(survey, outcomes), *fusion.notes]
+    report = replace(report, regions=reporting.regions(fusion))
     report = replace(report, layers=reporting.entries(survey, outcomes), notes=notes)
-    return replace(report, precisions=survey.chosen_precisions, advice=reporting.advice(survey, report))
+    return replace(
+        report,
+        precisions=survey.chosen_precisions,
+        advice=reporting.advice(survey, report, bool(fusion.notes)),
+    )
 
 
 def refresh(model: nn.Module) -> None:
@@ -174,11 +201,16 @@ def refresh(model: nn.Module) -> None:
     for site in discovery.sites(model):
         if isinstance(site.operator, Layer):
             site.operator.weight.forget()
+    for capture in captures(model):
+        for region in capture.regions.values():
+            region.forget()
 
 
 def restore(model: nn.Module) -> None:
     """Undo `tune`: plain layers run their own forward again, and sparse modules run plain torch."""
     refresh(model)
+    for capture in captures(model):
+        capture.detach()
     for module in model.modules():
         if patch := patch_of(module):
             patch.switch(None)

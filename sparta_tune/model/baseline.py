@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from sparta_tune.graph.capture import unfused
 from sparta_tune.model.discovery import Site
 from sparta_tune.model.patch import patch_of
 from sparta_tune.model.survey import Survey
@@ -42,6 +43,7 @@ class Baseline:
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
+            stack.enter_context(unfused(self._survey.model))
             stack.enter_context(without_kernels(self._survey.slots))
             for patch in self._patches:
                 stack.callback(patch.switch, patch.operators)

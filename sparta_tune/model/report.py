@@ -2,11 +2,13 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from statistics import median
 from typing import Any
 
 _HEADINGS = "layer", "pass", "rows", "sparsity", "kernel", "dense ms", "tuned ms", "speed-up", "note"
+_REGION_HEADINGS = "region", *_HEADINGS[1:5], "unfused ms", "fused ms", *_HEADINGS[7:]
 _LEAST_REPEATS = 3
 _NUMBER = re.compile(r"\d+")
 
@@ -59,6 +61,8 @@ class Report:
     """The shares of `tuned_ms` that go to "kernels", "dense layers" and "everything else"."""
     advice: list[str] = field(default_factory=list)
     """What to try next."""
+    regions: list[LayerReport] = field(default_factory=list)
+    """Each region of `fuse` and row bucket. `dense_ms` is its unfused form; `kernel` may be "unfused"."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -69,35 +73,19 @@ class Report:
 
     def table(self, full: bool = True) -> str:
         """A line for each entry. Unless `full`, repeated layers share one, with their median figures."""
-        groups: dict[Any, list[LayerReport]] = defaultdict(list)
-        for layer in self.layers:
-            groups[_likeness(layer)].append(layer)
-        lines = []
-        for layer in self.layers:
-            group = groups[_likeness(layer)]
-            if full or len(group) < _LEAST_REPEATS:
-                lines.append(_cells([layer]))
-            elif layer is group[0]:
-                lines.append(_cells(group))
-        rows = [list(_HEADINGS), *lines]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        text = [
-            "  ".join(
-                f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<>><>>><", widths, strict=True)
-            )
-            for row in rows
-        ]
-        more = ["Repeated layers share a line: print(report.table()) has each."] * (
-            len(lines) < len(self.layers)
-        )
-        return "\n".join([*map(str.rstrip, text), *more])
+        layers, regions = _lines(self.layers, full), _lines(self.regions, full)
+        text = _aligned([_HEADINGS, *layers]) + ["", *_aligned([_REGION_HEADINGS, *regions])] * bool(regions)
+        if len(layers) + len(regions) < len(self.layers) + len(self.regions):
+            text.append("Repeated layers share a line: print(report.table()) has each.")
+        return "\n".join(text)
 
     def _summary(self) -> list[str]:
         names = {layer.name for layer in self.layers}
         sparse = {layer.name for layer in self.layers if layer.kernel != "dense"}
         if not names:
             return ["Nothing to speed up: the model has no pruned layer and no sparse module."]
-        if not sparse:
+        fused = {region.name for region in self.regions if region.kernel != "unfused"}
+        if not (sparse or fused):
             return ["Nothing was sped up: every layer stays dense, for the reason beside it."]
         lines = []
         if self.speedup is not None:
@@ -108,20 +96,44 @@ class Report:
             lines.append(f"Its time now goes to: {parts}.")
         if self.error is not None:
             lines.append(f"Its outputs are within {self.error:.1e} of the untuned model's, by relative norm.")
-        return [
-            *lines,
-            f"Tuned kernels run in {len(sparse)} of {len(names)} layers, after {self.trials} trials.",
-        ]
+        lines.append(
+            f"Tuned kernels run in {len(sparse)} of {len(names)} layers, after {self.trials} trials."
+        )
+        if self.regions:
+            lines.append(
+                f"Fused kernels run in {len(fused)} of {len({r.name for r in self.regions})} regions."
+            )
+        return lines
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(Report([])) | state)  # one from an earlier release has fewer fields
+
+
+def _lines(entries: list[LayerReport], full: bool) -> list[list[str]]:
+    groups: dict[Any, list[LayerReport]] = defaultdict(list)
+    for entry in entries:
+        groups[_likeness(entry)].append(entry)
+    lines = []
+    for entry in entries:
+        group = groups[_likeness(entry)]
+        if full or len(group) < _LEAST_REPEATS:
+            lines.append(_cells([entry]))
+        elif entry is group[0]:
+            lines.append(_cells(group))
+    return lines
+
+
+def _aligned(rows: list[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    cells = (zip(row, "<<>><>>><", widths, strict=True) for row in rows)
+    return ["  ".join(f"{cell:{side}{width}}" for cell, side, width in row).rstrip() for row in cells]
 
 
 def _likeness(layer: LayerReport) -> tuple[Any, ...]:
     """Equal for the same layer of different blocks, where the same became of each."""
     why = re.sub(r"\(.*?\)|[\d.]+", "", layer.reason)
     place = _NUMBER.sub("*", layer.name), layer.shape, layer.rows, layer.direction, layer.op
-    return *place, layer.kernel == "dense", layer.precision, why
+    return *place, layer.kernel in ("dense", "unfused"), layer.precision, why
 
 
 def _cells(group: list[LayerReport]) -> list[str]:

@@ -1,11 +1,16 @@
 """From what became of a survey's tasks to the entries, notes and advice of a report."""
 
+import math
+from dataclasses import replace
+
 from sparta_tune.families import DENSE, families
+from sparta_tune.graph.search import UNFUSED
 from sparta_tune.model.binding import Outcomes
+from sparta_tune.model.fusing import Fusion
 from sparta_tune.model.precision import is_offered
 from sparta_tune.model.report import LayerReport, Report
 from sparta_tune.model.survey import Survey, Task
-from sparta_tune.model.time_split import DENSE_LAYERS, KERNELS
+from sparta_tune.model.time_split import DENSE_LAYERS, KERNELS, THE_REST
 from sparta_tune.tuning import Outcome
 
 _MOST_NAMED = 5
@@ -15,6 +20,18 @@ _WORTH_A_STEP = 0.25
 
 def entries(survey: Survey, outcomes: Outcomes) -> list[LayerReport]:
     return [_entry(task, outcome) for task, outcome in outcomes.items()] + survey.untuned
+
+
+def regions(fusion: Fusion) -> list[LayerReport]:
+    """A region's sparsity is that of its tuned layers together."""
+    found = []
+    for task, outcome in fusion.outcomes.items():
+        entry, masks = _entry(task, outcome), [layer.weight.mask for layer in fusion.regions[task].layers]
+        sparsity = 1 - sum(m.nnz for m in masks) / sum(math.prod(m.shape) for m in masks) if masks else 0.0
+        found.append(
+            replace(entry, kernel=UNFUSED if entry.kernel == DENSE else entry.kernel, sparsity=sparsity)
+        )
+    return found
 
 
 def _entry(task: Task, outcome: Outcome) -> LayerReport:
@@ -64,11 +81,13 @@ def notes(survey: Survey, outcomes: Outcomes) -> list[str]:
     return found
 
 
-def advice(survey: Survey, report: Report) -> list[str]:
+def advice(survey: Survey, report: Report, is_fused: bool) -> list[str]:
     share, steps = report.time_split, []
     on_cpu = all(task.device.type == "cpu" for task in survey.tasks)
     has_linear = any(task.problem.op == "spmm" for task in survey.tasks)
     products = share.get(KERNELS, 0) + share.get(DENSE_LAYERS, 0)
+    if on_cpu and not is_fused and share.get(THE_REST, 0) > _WORTH_A_STEP:
+        steps.append("fuse=True runs activations, norms and attention inside the kernels.")
     if on_cpu and has_linear and products > _WORTH_A_STEP and not survey.precisions:
         also = ", the unpruned ones too" if share[DENSE_LAYERS] > _WORTH_A_STEP else ""
         steps.append(

@@ -48,6 +48,10 @@ class Sample:
         self._reset: Callable[[], None] = lambda: None
         self._gpus: list[int] = []
 
+    @property
+    def is_function(self) -> bool:
+        return self._function is not None
+
     def run(self) -> list[Tensor]:
         """Copies of the tensors in the model's output."""
         with contextlib.ExitStack() as stack:

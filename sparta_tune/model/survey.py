@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from sparta_tune.graph.capture import captures
 from sparta_tune.model import discovery
 from sparta_tune.model.precision import Precision, Precisions, lowered
 from sparta_tune.model.report import LayerReport
@@ -77,7 +78,12 @@ class Survey:
         self._lowered: dict[tuple[Task, Problem], Task] = {}
         self._undo: list[Callable[[], None]] = []
         extra_rows = _row_counts(rows)
+        self.earlier_captures = captures(model)
+        """Detached: a survey is of the layers themselves."""
         with self, self.sample.undisturbed():
+            for capture in self.earlier_captures:
+                capture.detach()
+                self._undo.append(capture.attach)
             findings = discovery.examine(model, masks, self.precisions)
             self._apply(findings)
             self.sites = discovery.sites(model)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from sparta_tune.graph.capture import captures
 from sparta_tune.model.discovery import kind_of
 from sparta_tune.model.survey import Survey
 from sparta_tune.runtime.dispatch import Kernel
@@ -36,7 +37,7 @@ def time_split(survey: Survey) -> dict[str, float]:
         for kernel in _kernels(survey):
             stack.callback(setattr, kernel, "run", kernel.run)
             kernel.run = functools.partial(timed, kernel.run)
-        for layer in _layers(survey):
+        for layer in () if captures(survey.model) else _layers(survey):  # a hook would undo fusion
             stack.enter_context(layer.register_forward_pre_hook(before))
             stack.enter_context(layer.register_forward_hook(after))
         for _ in range(2):
@@ -49,7 +50,8 @@ def time_split(survey: Survey) -> dict[str, float]:
 
 
 def _kernels(survey: Survey) -> set[Kernel]:
-    return {b.kernel for slot in survey.slots for b in slot.bindings if not b.kernel.is_dense}
+    regions = [region.slot for capture in captures(survey.model) for region in capture.regions.values()]
+    return {b.kernel for slot in (*survey.slots, *regions) for b in slot.bindings if not b.kernel.is_dense}
 
 
 def _layers(survey: Survey) -> list[nn.Module]:

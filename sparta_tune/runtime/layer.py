@@ -9,6 +9,7 @@ from torch import Tensor, is_grad_enabled, strided
 from torch.compiler import is_compiling, is_exporting
 
 from sparta_tune.ops import Params
+from sparta_tune.runtime import library
 from sparta_tune.runtime.autograd import differentiable, run
 from sparta_tune.runtime.dispatch import Kernel, Slot, observers
 from sparta_tune.runtime.operator import Operator
@@ -42,6 +43,8 @@ class Layer(Operator):
 
     def call(self, x: Any, weight: Any, bias: Any) -> Tensor:
         compiling, learning = is_compiling(), is_grad_enabled()
+        if compiling and library.is_capturing() and is_ordinary(x) and not may_autocast():
+            return self.registered(x, weight, bias, not learning)
         if not (self.slot.active or self._has_other_work(compiling, learning)):
             return self.plain(x, weight, bias)
         if is_exporting() if compiling else is_transformed():

@@ -4,10 +4,12 @@ Each takes the id of the operator that runs it. An id is a digest of what the op
 among those that compute the same, so it is equal in every process that builds the same model.
 """
 
+import contextlib
 import hashlib
 import itertools
 import threading
 import weakref
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -31,7 +33,7 @@ _TAGS = (torch.Tag.cudagraph_unsafe,)
 """A replayed graph would not ask whether a weight has changed."""
 
 operators: "weakref.WeakValueDictionary[str, Differentiable]" = weakref.WeakValueDictionary()
-_registering = threading.RLock()
+_registering, _thread = threading.RLock(), threading.local()
 
 
 def register(operator: "Differentiable", *identity: Any) -> str:
@@ -47,6 +49,21 @@ def find(name: str) -> "Differentiable":
     if (found := operators.get(name)) is None:
         raise RuntimeError("this graph calls a sparta_tune module that does not exist in this process")
     return found
+
+
+@contextlib.contextmanager
+def capturing() -> Iterator[None]:
+    """Around a trace for fusion, whose graph calls each layer itself where it has the layer's op."""
+    _thread.is_capturing = True
+    try:
+        yield
+    finally:
+        _thread.is_capturing = False
+
+
+@torch.compiler.assume_constant_result
+def is_capturing() -> bool:
+    return getattr(_thread, "is_capturing", False)
 
 
 def _results(outputs: Any) -> Any:

@@ -86,6 +86,13 @@ class SparseWeight:
                     derived.packed[kernel] = packed
         return packed
 
+    def kept(self, tensor: Tensor) -> Tensor | None:
+        """The kept values in the mask's order, or None where the layer must run dense."""
+        if tensor.shape != self.shape:
+            return None
+        values = self._values(tensor, False)
+        return values if self.conforms(tensor, values) or self.imposed else None
+
     def keep_only(self, kernels: Iterable[Kernel]) -> None:
         packed = self._derived.packed
         self._derived.packed = {kernel: packed[kernel] for kernel in kernels if kernel in packed}

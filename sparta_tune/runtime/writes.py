@@ -11,6 +11,7 @@ import functools
 import os
 import threading
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -81,8 +82,31 @@ class Watcher:
         return Watcher, ()
 
 
+class GroupWatcher:
+    """A `Watcher` for many tensors, at a fraction of the cost. Their shapes and strides must not change."""
+
+    def __init__(self) -> None:
+        self._watchers: list[Watcher] = []
+        self._seen: tuple[object, list[int], list[object], object] = (None, [], [], None)
+
+    def look(self, tensors: Sequence[Tensor]) -> object:
+        era, addresses, tokens, token = self._seen
+        # A mark that came off is either still off, or was put again in a new era.
+        is_unwritten = all(map(is_copy_on_write, tensors)) and era is _Mark.era
+        if is_unwritten and list(map(read_address, tensors)) == addresses:
+            return token
+        self._watchers = self._watchers or [Watcher() for _ in tensors]
+        era = _Mark.era
+        found = [watcher.look(tensor) for watcher, tensor in zip(self._watchers, tensors, strict=True)]
+        token = token if found == tokens else object()
+        self._seen = era, list(map(read_address, tensors)), found, token
+        return token
+
+
 class _Mark:
     __slots__ = ()
+    era = object()
+    """A new object whenever any storage is marked."""
 
 
 def unmark(tensor: Tensor) -> None:
@@ -100,7 +124,7 @@ def _marked(tensor: Tensor) -> _Mark | None:
         if own.get(_MARK) is not _UNMARKABLE and not (
             isinstance(own.get(_MARK), _Mark) and is_copy_on_write(tensor)
         ):
-            own[_MARK] = _Mark()
+            own[_MARK], _Mark.era = _Mark(), object()
             if _mark(tensor) or (_move_out_of_file(tensor) and _mark(tensor)):
                 own["resize_"] = functools.partial(_resize, weakref.ref(storage))
             else:

@@ -10,6 +10,7 @@ from sparta_tune.families import Config, Family
 from sparta_tune.ops import Operands, Problem, mismatch
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_MANY_ROWS = 12
 
 
 class WrongResult(Exception):
@@ -28,8 +29,12 @@ class Check:
         copies = [t.clone() if isinstance(t, Tensor) else t for t in self.operands]
         found = run(_nan_empty, *copies)
         outputs = (found,) if isinstance(found, Tensor) else found
-        if error := self._reference(family, config).mismatch(outputs, family.tolerance(self.problem)):
+        reference = self._reference(family, config)
+        if error := reference.mismatch(outputs, family.tolerance(self.problem)):
             raise WrongResult(error)
+        tolerance = family.row_tolerance(self.problem)
+        if tolerance and self.problem.rows >= _MANY_ROWS and not reference.has_close_row(outputs, tolerance):
+            raise WrongResult(f"no row is within {tolerance:.0e}")
         for copy, operand in zip(copies, self.operands, strict=True):
             if isinstance(copy, Tensor) and not torch.equal(_bits(copy), _bits(operand)):
                 raise WrongResult("it changed an input")
@@ -56,6 +61,11 @@ class _Reference:
         if self._is_well_within(outputs, tolerance):
             return None
         return mismatch(self._problem, outputs, self._expected, tolerance)
+
+    def has_close_row(self, outputs: Sequence[Tensor], tolerance: float) -> bool:
+        """Whether each of the matrices has one."""
+        pairs = zip(outputs, self._expected, strict=True)
+        return all(((a - b).norm(dim=1) <= tolerance * b.norm(dim=1)).any() for a, b in pairs)
 
     def _is_well_within(self, outputs: Sequence[Tensor], tolerance: float) -> bool:
         """A stricter `mismatch` at a tenth of the cost: in float32, with half the tolerance.

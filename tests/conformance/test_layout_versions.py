@@ -40,7 +40,8 @@ def fingerprint(family, case, dtype, config):
         plan = family.plan(problem, config, DEVICE, None)
     assert seen, "a family with a layout version binds its arguments through a Signature"
     if all_ops()[family.op].packs_first:
-        packed = plan.pack((torch.arange(problem.mask.nnz) % 255 - 127).to(problem.dtype))
+        count = len(all_ops()[family.op].sample(problem, torch.Generator())[0])
+        packed = plan.pack((torch.arange(count) % 255 - 127).to(problem.dtype))
         seen += [t.view(torch.uint8).tolist() for t in (packed if isinstance(packed, tuple) else [packed])]
     return hashlib.sha256(json.dumps(seen).encode()).hexdigest()[:16]
 

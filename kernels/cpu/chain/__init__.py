@@ -1,0 +1,1 @@
+"""The fused kernel for chains of linear layers."""

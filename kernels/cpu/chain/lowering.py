@@ -1,0 +1,217 @@
+"""From a chain's steps to the jobs of `program.py`, and to the arrays that their instructions point into."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparta_tune.backends.cpu import Cpu
+from sparta_tune.masks import Mask
+from sparta_tune.ops.chain import NORMS, Chain, Step, Stored
+
+from ..batched import round_up
+from .products import KINDS, Kind, Product
+from .program import CODES, Buffer, Job
+
+_LINE = 64
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A value has at least `parts` pieces of at most `piece` channels. Floats have tiles of `depth`."""
+
+    vectors: int
+    parts: int
+    piece: int
+    depth: int
+
+    def tile(self, width: int) -> int:
+        return self._sizes(width)[0]
+
+    def size(self, width: int) -> int:
+        """Channels in each piece but the last."""
+        return self._sizes(width)[1]
+
+    def pieces(self, width: int) -> list[tuple[int, int]]:
+        """Each one's first channel, and its count."""
+        return [(left, min(self.size(width), width - left)) for left in range(0, width, self.size(width))]
+
+    def _sizes(self, width: int) -> tuple[int, int]:
+        pieces = round_up(-(-width // self.piece), self.parts)
+        tiles = -(-width // (pieces * self.depth))
+        tile = round_up(-(-width // (pieces * tiles)), 16)
+        return tile, tile * tiles
+
+
+class Layout:
+    """A chain's products, and where each array lies among the indices or the packed weights."""
+
+    def __init__(
+        self, chain: Chain, masks: dict[int, Mask], kinds: dict[int, Kind], cut: Cut, device: Cpu
+    ) -> None:
+        self.chain, self.cut, self.height = chain, cut, cut.vectors * device.lanes
+        self.products: dict[int, Product] = {}
+        self.places: list[dict[str, int]] = [{} for _ in chain.steps]
+        self._size, indices = 0, bytearray()
+        for index, step in enumerate(chain.steps):
+            sizes = dict.fromkeys(
+                ("scales", "bias") if step.kind in (*NORMS, "affine") else (), 4 * step.width
+            )
+            if step.kind == "linear":
+                kind, ins = kinds[index], masks[index].shape[1]
+                depth = cut.tile(ins) if kind.form == "floats" else cut.size(ins)
+                product = Product.of(kind, masks[index], cut.size(step.width), depth, cut.vectors, device)
+                self.products[index], sizes, sliced = product, product.sizes, product.sliced
+                arrays = {"starts": sliced.starts, "targets": product.targets, "dead": product.dead}
+                for name, array in (arrays | {"offsets": sliced.offsets}).items():
+                    self.places[index][name] = len(indices)
+                    indices += array.astype(np.uint16 if name == "offsets" else np.int32).tobytes()
+                    indices += bytes(-len(indices) % _LINE)
+            for name, size in sizes.items():
+                self.places[index][name], self._size = self._size, self._size + round_up(size, _LINE)
+        self.indices = np.frombuffer(indices, np.uint8)
+
+    def pack(self, stored: Sequence[Stored]) -> Tensor:
+        packed = torch.zeros(self._size, dtype=torch.uint8, device="cpu")
+        for index, (step, (weight, bias)) in enumerate(zip(self.chain.steps, stored, strict=True)):
+            if index in self.products:
+                assert weight is not None and bias is not None
+                arrays = self.products[index].packed(weight, bias)
+            elif self.places[index]:
+                scales = np.ones(step.width, np.float32) if weight is None else weight.float().numpy()
+                arrays = {"scales": scales * np.float32(step.number if step.kind == "affine" else 1)}
+                arrays |= {} if bias is None else {"bias": bias.float().numpy()}
+            else:
+                continue
+            for name, array in arrays.items():
+                start = self.places[index][name]
+                packed.numpy()[start : start + array.nbytes] = array.view(np.uint8)
+        return packed
+
+
+class Lowering:
+    """With `piecewise`, a layer that narrows its input takes each piece of that in a job of its own."""
+
+    def __init__(self, layout: Layout, piecewise: bool) -> None:
+        self.jobs: list[Job] = []
+        self._layout, self._piecewise, self._row = layout, piecewise, 4 * layout.height
+        self._buffers: dict[tuple[int, str], list[Buffer]] = {}
+        chain, cut = layout.chain, layout.cut
+        tensors = [*chain.indices("input"), *chain.outputs]
+        for index, step in enumerate(chain.steps):
+            # A piece has a spare channel, for padding members to write.
+            own = [Buffer((cut.size(step.width) + 1) * self._row) for _ in cut.pieces(step.width)]
+            self._buffers[index, "floats"] = own
+            if step.kind == "linear":
+                self._linear(index, step)
+            elif step.kind in NORMS:
+                self._norm(index, step)
+            elif step.kind != "input":
+                self._pointwise(index, step)
+            for (left, count), piece in (
+                zip(cut.pieces(step.width), own, strict=True) if index in tensors else ()
+            ):
+                move = {"count": count, "first": left, "width": step.width, "number": tensors.index(index)}
+                if step.kind == "input":
+                    self.jobs.append(Job([move | {"code": "load", "target": piece}], [], piece, -1 - index))
+                else:
+                    self.jobs.append(
+                        Job([move | {"code": "store", "source": piece}], [piece], None, len(chain.steps))
+                    )
+
+    def _pieces(self, index: int) -> list[tuple[int, int, Buffer]]:
+        pieces = self._layout.cut.pieces(self._layout.chain.steps[index].width)
+        return [
+            (*piece, buffer) for piece, buffer in zip(pieces, self._buffers[index, "floats"], strict=True)
+        ]
+
+    def _vectors(self, index: int, left: int) -> dict[str, int]:
+        """Where a step's bias and scales for the channels from `left` are."""
+        places = self._layout.places[index]
+        return {name: places[name] + 4 * left for name in ("bias", "scales") if name in places}
+
+    def _pointwise(self, index: int, step: Step) -> None:
+        for number, (left, count, target) in enumerate(self._pieces(index)):
+            reads = [self._buffers[source, "floats"][number] for source in step.sources]
+            fields = {
+                "code": step.kind,
+                "target": target,
+                "source": reads[0],
+                "other": reads[-1],
+                "count": count,
+            }
+            self.jobs.append(
+                Job([fields | self._vectors(index, left)], reads, target, index, overwrites=True)
+            )
+
+    def _norm(self, index: int, step: Step) -> None:
+        sources = self._pieces(step.sources[0])
+        moments = Buffer(2 * self._row * len(sources))
+        for number, (_, count, source) in enumerate(sources):
+            fields = {"code": "moments", "target": moments.at(2 * self._row * number), "source": source}
+            fields |= {"count": count, "number": step.kind == "layer_norm"}
+            self.jobs.append(Job([fields], [source], moments, index))
+        whole = {
+            "width": step.width,
+            "piece": sources[0][1],
+            "number": np.float32(step.number).view(np.int32),
+        }
+        for (left, count, target), (_, _, source) in zip(self._pieces(index), sources, strict=True):
+            fields = {
+                "code": "normalise",
+                "target": target,
+                "source": source,
+                "other": moments,
+                "count": count,
+            }
+            self.jobs.append(
+                Job([fields | whole | self._vectors(index, left)], [source, moments], target, index)
+            )
+
+    def _in_form(self, value: int, form: str, urgency: int) -> list[Buffer]:
+        """A rounded piece starts with two channels' room, for its rows' scales and zero points."""
+        if (value, form) not in self._buffers:
+            self._buffers[value, form] = []
+            channels = self._layout.cut.size(self._layout.chain.steps[value].width) // (
+                2 if form == "pairs" else 4
+            )
+            for _, count, source in self._pieces(value):
+                target = Buffer((2 + channels) * self._row)
+                fields = {"code": form, "target": target.at(2 * self._row), "other": target, "source": source}
+                self.jobs.append(Job([fields | {"count": count}], [source], target, urgency))
+                self._buffers[value, form].append(target)
+        return self._buffers[value, form]
+
+    def _linear(self, index: int, step: Step) -> None:
+        product, places, cut = self._layout.products[index], self._layout.places[index], self._layout.cut
+        form, ins = product.kind.form, product.mask.shape[1]
+        sources = self._in_form(step.sources[0], form, len(self._layout.chain.steps))
+        tiles = cut.size(ins) // cut.tile(ins) if form == "floats" else 1
+        common = {name: places[name] for name in ("starts", "targets", "offsets", "values", "totals")}
+        common["code"] = CODES.index("multiply") + KINDS.index(product.kind)
+        for number, (left, _, target) in enumerate(self._pieces(index)):
+            own: dict[str, Any] = common | self._vectors(index, left) | {"target": target}
+            first, end = product.dead_lists[number : number + 2]
+            fill = own | {"code": "fill", "targets": places["dead"], "first": first, "end": end}
+            parts: list[list[dict[str, Any]]] = [[fill], *([] for _ in sources[1:])]
+            for tile in range(product.tiles):
+                source, (first, end) = (
+                    sources[tile // tiles],
+                    product.sliced.lists[number * product.tiles + tile :][:2],
+                )
+                start = self._row * (tile % tiles * cut.tile(ins) if form == "floats" else 2)
+                parts[tile // tiles].append(
+                    own | {"source": source.at(start), "other": source, "first": first, "end": end}
+                )
+            if self._piecewise and ins > step.width:
+                for position, (part, source) in enumerate(zip(parts, sources, strict=True)):
+                    self.jobs.append(
+                        Job(part, [source, target][: 1 + bool(position)], target, index, is_heavy=True)
+                    )
+            else:
+                self.jobs.append(
+                    Job([one for part in parts for one in part], sources, target, index, is_heavy=True)
+                )

@@ -1,0 +1,156 @@
+"""Running a module as a captured graph, where that is sure to give what its own `forward` does.
+
+Dynamo traces the whole call as one graph, and its guards decide whether a later call may use it. Serving only
+looks among the graphs that exist. A call that finds none comes back here, to be traced or to run unfused.
+"""
+
+import contextlib
+import threading
+import types
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+from torch import is_grad_enabled, nn
+from torch.compiler import is_compiling
+from torch.fx import GraphModule
+
+from sparta_tune.graph.nodes import STORED
+from sparta_tune.graph.region import Region
+from sparta_tune.graph.rewrite import rewrite
+from sparta_tune.runtime import dispatch, library
+from sparta_tune.runtime.saved import require_readable, versioned
+from sparta_tune.torch_internals import dynamo, has_global_hooks, is_transformed, may_autocast
+
+MOST_TRACES = 8
+_HARMLESS_HOOKS = ("sparta_tune.nn.", "transformers.utils.output_capturing")
+"""The modules of hooks that keep no state of their own from call to call."""
+_MISS = "sparta_tune: no graph serves this call"
+_tracing = threading.RLock()
+
+
+def _entry(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return (forward(*args, **kwargs),) if is_compiling() else _MISS
+
+
+class Capture:
+    """Stands in a module's `forward` attribute while it is attached."""
+
+    __name__ = "forward"
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        self.module, self.name = module, name
+        self.regions: dict[Hashable, Region] = {}
+        self.inner: Callable[..., Any] | None = None
+        """What the attribute held before."""
+        self.on_failure: Callable[[Capture, str], None] | None = None
+        """Told why a trace failed, in place of a warning."""
+        self.reset()
+
+    def reset(self) -> None:
+        """Drop the graphs. Dynamo keeps them on a code object, so each capture has a copy of its own."""
+        self._entry = types.FunctionType(_entry.__code__.replace(), globals())
+        self._failed: set[Hashable] = set()
+        self.traces = 0
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """`inspect.signature` follows this."""
+        return self.inner or types.MethodType(type(self.module).forward, self.module)
+
+    def attach(self) -> None:
+        own = vars(self.module)
+        self.inner, own["forward"] = own.get("forward"), self
+
+    def detach(self) -> None:
+        own = vars(self.module)
+        if own.get("forward") is self:
+            del own["forward"]
+            own.update({"forward": self.inner} if self.inner else {})
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        forward = self.__wrapped__
+        if is_compiling() or is_grad_enabled() or may_autocast() or is_transformed() or has_global_hooks():
+            return forward(*args, **kwargs)
+        found = dynamo().run_cached(self._entry, forward, args, kwargs) if self.traces else _MISS
+        if found is _MISS:
+            found = self._trace(forward, args, kwargs)
+        return forward(*args, **kwargs) if found is _MISS else found[0]
+
+    def _trace(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        kind = (*map(_kind, args), *((name, _kind(value)) for name, value in kwargs.items()))
+        if self.traces > MOST_TRACES or kind in self._failed or dispatch.observers:
+            return _MISS
+        if hooked := hooked_module(self.module):
+            if self.on_failure:
+                self._fail(kind, f"{'.'.join(filter(None, [self.name, hooked]))} has a hook")
+            return _MISS
+        with _tracing:
+            # Another thread may have traced this call meanwhile.
+            if (found := dynamo().run_cached(self._entry, forward, args, kwargs)) is not _MISS:
+                return found
+            self.traces += 1
+            if self.traces > MOST_TRACES:
+                return self._fail(kind, f"it has been traced {MOST_TRACES} times, which is the limit")
+            try:
+                with library.capturing():
+                    return dynamo().trace(self._entry, self._backend, forward, args, kwargs)
+            except dynamo().failures as error:  # raised before any of the call has run
+                cause = getattr(error, "inner_exception", None) or error
+                return self._fail(kind, f"its graph breaks ({str(cause).strip().partition(chr(10))[0]})")
+
+    def _fail(self, kind: Hashable, why: str) -> str:
+        self._failed.add(kind)
+        if self.on_failure:
+            self.on_failure(self, why)
+        else:
+            warnings.warn(
+                f"{self.name or 'the model'} runs unfused for this kind of call: {why}", stacklevel=4
+            )
+        return _MISS
+
+    def _backend(self, graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        tensors = (*self.module.named_parameters(self.name), *self.module.named_buffers(self.name))
+        names = {id(tensor): name for name, tensor in tensors}
+        for node, value in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True):
+            if id(value) in names:
+                node.meta[STORED] = names[id(value)]
+        rewrite(graph, self.regions)
+        return graph.forward
+
+    def __getstate__(self) -> dict[str, Any]:
+        regions = list(self.regions.values())
+        return versioned(module=self.module, name=self.name, inner=self.inner, regions=regions)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        require_readable(state["format"])
+        Capture.__init__(self, state["module"], state["name"])
+        self.inner, self.regions = state["inner"], {region.key: region for region in state["regions"]}
+
+
+def _kind(value: Any) -> Any:
+    return value if isinstance(value, bool) else type(value)
+
+
+def hooked_module(root: nn.Module) -> str:
+    """The name of a module inside `root` whose hooks expect to be run by Python on each call, if any."""
+    for name, module in root.named_modules():
+        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values()) if name else ()
+        if any(not str(getattr(hook, "__module__", "")).startswith(_HARMLESS_HOOKS) for hook in hooks):
+            return name
+    return ""
+
+
+def captures(model: nn.Module) -> list[Capture]:
+    """Those that are attached."""
+    found = (vars(module).get("forward") for module in model.modules())
+    return [forward for forward in found if isinstance(forward, Capture)]
+
+
+@contextlib.contextmanager
+def unfused(model: nn.Module) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for capture in captures(model):
+            capture.detach()
+            stack.callback(capture.attach)
+        yield

@@ -1,0 +1,205 @@
+"""The regions around linear layers: as many steps as follow one another and keep each row to itself.
+
+One of them spans a transformer's block, from attention's output projection to the next query, key and value.
+"""
+
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.nn import functional
+
+from sparta_tune.backends.cpu import recycling_empty
+from sparta_tune.graph.nodes import (
+    STORED,
+    arguments,
+    calls,
+    example,
+    is_contiguous,
+    is_stored,
+    is_tensor,
+    layer_of,
+    may_write,
+    sizes,
+)
+from sparta_tune.graph.region import DTYPES, Match, Region
+from sparta_tune.masks import Mask
+from sparta_tune.ops import PRECISIONS, Params
+from sparta_tune.ops.chain import MOST_TENSORS, Chain, Step, activation, norm, stacked
+from sparta_tune.runtime.dispatch import Kernel
+from sparta_tune.runtime.linear import Linear
+
+_MOST_LAYERS, _WIDEST = 8, 1 << 14
+_LARGEST_UNPRUNED = 1 << 23
+"""Entries. A larger weight, such as a vocabulary's, is best left to torch."""
+_MOST_ROWS_A_THREAD = 256
+"""More rows are more of the same work, so they pose the same problem."""
+
+
+class ChainRegion(Region):
+    def __init__(self, name: str, chain: Chain, members: Sequence[Linear | None]) -> None:
+        """`members` has each linear step's layer, or None where it is not tuned."""
+        steps = [chain.steps[index] for index in chain.indices("linear")]
+        masks = [
+            layer.weight.mask if layer else _whole(step.width, chain.steps[step.sources[0]].width)
+            for step, layer in zip(steps, members, strict=True)
+        ]
+        super().__init__("chain", name, stacked(masks), list(filter(None, members)), chain.params)
+        self.slot.precision = max((step.precision for step in steps), key=(None, *PRECISIONS).index)
+        self._widths = [chain.steps[index].width for index in chain.indices("input")]
+        layers = iter(members)
+        self._readers: list[Linear | None] = []
+        for step in chain.steps:
+            self._readers += [next(layers) if step.kind == "linear" else None] * step.has_weight
+            self._readers += [None] * step.has_bias
+
+    def sizes(self, *inputs: Tensor) -> tuple[Params, int] | None:
+        leading = inputs[0].shape[:-1]
+        for x, width in zip(inputs, self._widths, strict=True):
+            if x.shape != (*leading, width):
+                return None
+        rows = min(leading.numel(), _MOST_ROWS_A_THREAD * torch.get_num_threads())
+        return (self.settings, rows) if rows else None  # type: ignore[return-value]
+
+    def values(self, *stored: Tensor) -> Tensor | None:
+        parts = []
+        for tensor, layer in zip(stored, self._readers, strict=True):
+            if (part := layer.weight.kept(tensor) if layer else tensor.detach().reshape(-1)) is None:
+                return None
+            parts.append(part)
+        return torch.cat(parts)
+
+    def launch(self, kernel: Kernel, packed: Any, params: Params, *inputs: Tensor) -> Sequence[Tensor]:
+        outputs: Sequence[Tensor] = kernel.run(recycling_empty, packed, *map(Tensor.contiguous, inputs))
+        return outputs
+
+    def resized(self, rows: int, *inputs: Tensor) -> Sequence[Tensor]:
+        matrices = [x.reshape(-1, x.shape[-1]) for x in inputs]
+        return [x[torch.arange(rows, device=x.device) % len(x)] for x in matrices]
+
+
+def _whole(outs: int, ins: int) -> Mask:
+    return Mask(np.ones((outs, ins), dtype=bool))
+
+
+def _parse(node: Node) -> tuple[Step, Sequence[Any], list[Any]] | None:
+    """The step that a node would be, the nodes that it reads, and its stored tensors."""
+    if not is_tensor(node) or example(node).dtype not in DTYPES or not sizes(node):
+        return None
+    width, layer = sizes(node)[-1], layer_of(node)
+    if isinstance(layer, Linear) or calls(node, functional.linear):
+        x, weight, bias = arguments(node, "input weight bias", bias=None) or (None, None, None)
+        if not (is_stored(weight) and is_tensor(x) and sizes(x)):
+            return None
+        shape = layer.weight.mask.shape if layer else sizes(weight)
+        if shape != (width, sizes(x)[-1]) or not (layer or width * shape[1] <= _LARGEST_UNPRUNED):
+            return None
+        step, sources = Step("linear", width, precision=layer.slot.precision if layer else None), [x]
+    elif calls(node, norm):
+        x, weight, bias, eps, centred = node.args
+        step, sources = Step("layer_norm" if centred else "rms_norm", width, number=eps), [x]  # type: ignore[arg-type]
+    elif calls(node, activation):
+        return _checked(node, Step(str(node.args[1]), width), node.args[:1], [])
+    elif calls(node, operator.add) or calls(node, operator.mul):
+        return _arithmetic(node, width)
+    else:
+        return None
+    vectors = [bias] if step.kind == "linear" else [weight, bias]
+    if not all(vector is None or (is_stored(vector) and sizes(vector) == (width,)) for vector in vectors):
+        return None
+    step = step._replace(has_weight=weight is not None, has_bias=bias is not None)
+    return _checked(node, step, sources, [tensor for tensor in (weight, bias) if tensor is not None])
+
+
+def _arithmetic(node: Node, width: int) -> Any:
+    is_sum = node.target is operator.add
+    if all(is_tensor(source) and sizes(source) == sizes(node) for source in node.args):
+        return _checked(node, Step("add" if is_sum else "mul", width), node.args, [])
+    x: Any
+    other: Any
+    for x, other in (node.args, node.args[::-1]):
+        if is_tensor(x) and sizes(x) == sizes(node):
+            if is_stored(other) and sizes(other) == (width,):
+                return _checked(node, Step("affine", width, (), not is_sum, is_sum, 1.0), [x], [other])
+            if not is_sum and isinstance(other, int | float) and math.isfinite(other):
+                return _checked(node, Step("affine", width, number=float(other)), [x], [])
+    return None
+
+
+def _checked(node: Node, step: Step, sources: Sequence[Any], stored: list[Any]) -> Any:
+    alike = all(example(part).dtype is example(node).dtype for part in (*sources, *stored))
+    fits = all(0 < sizes(part)[-1] <= _WIDEST for part in (node, *sources))
+    return (step, sources, stored) if alike and fits and not _shows_strides(node) else None
+
+
+def _shows_strides(node: Node) -> bool:
+    """Whether anything could tell that a value is contiguous, where torch lays it out otherwise."""
+    if is_contiguous(node):
+        return False
+    return not all(
+        calls(user, norm)
+        or calls(user, functional.linear)
+        or isinstance(layer_of(user), Linear)
+        or (user.target in (operator.add, operator.mul, activation) and not _shows_strides(user))
+        for user in node.users
+    )
+
+
+def _grow(first: Node) -> dict[Node, Any]:
+    """From `first` on, each step that reads the chain's values or inputs, and else only earlier values."""
+    members: dict[Node, Any] = {}
+    inputs: set[Node] = set()
+    node, layers = first, 0
+    while node.op != "output" and not may_write(node):
+        if (found := _parse(node)) and sizes(node)[:-1] == sizes(first)[:-1]:
+            step, sources, _ = found
+            is_linear = step.kind == "linear"
+            follows = any(source in members or (is_linear and source in inputs) for source in sources)
+            outside = [source for source in sources if source not in members]
+            if (follows or node is first) and all(source < first for source in outside):
+                if (layers := layers + is_linear) > _MOST_LAYERS:
+                    break
+                members[node] = found
+                inputs.update(outside)
+        node = node.next
+    return members
+
+
+def _match(members: dict[Node, Any]) -> Match | None:
+    inputs = list(dict.fromkeys(s for _, sources, _ in members.values() for s in sources if s not in members))
+    outputs = [node for node in members if any(user not in members for user in node.users)]
+    linear = [node for node, (step, _, _) in members.items() if step.kind == "linear"]
+    layers: list[Any] = [layer_of(node) for node in linear]
+    if len(members) < 2 or not any(layers) or not outputs or len(inputs) + len(outputs) > MOST_TENSORS:
+        return None
+    index = {node: position for position, node in enumerate([*inputs, *members])}
+    steps = [Step("input", sizes(node)[-1]) for node in inputs]
+    steps += [
+        step._replace(sources=tuple(index[s] for s in sources)) for step, sources, _ in members.values()
+    ]
+    chain = Chain(tuple(steps), tuple(index[node] for node in outputs))
+    first, last = (
+        members[node][2][0].meta[STORED].removesuffix(".weight") for node in (linear[0], linear[-1])
+    )
+    region = ChainRegion(first if len(linear) == 1 else f"{first} to {last}", chain, layers)
+    return Match(
+        region, list(members), inputs, [t for _, _, stored in members.values() for t in stored], outputs
+    )
+
+
+def chains(graph: Graph) -> Iterator[Match]:
+    taken: set[Node] = set()
+    for node in list(graph.nodes):
+        if node not in taken and (found := _parse(node)) and found[0].kind not in ("add", "mul", "affine"):
+            members = _grow(node)
+            if match := _match(members):
+                taken.update(members)
+                yield match
+
+
+PATTERNS = [chains]

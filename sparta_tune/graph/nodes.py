@@ -1,0 +1,103 @@
+"""Questions that patterns ask about the nodes of a captured graph."""
+
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from sparta_tune.runtime.layer import Layer
+from sparta_tune.torch_internals import size_hint
+
+STORED = "sparta_tune_stored"
+"""In the `meta` of a node that is a parameter or a buffer, or a chunk of one: its name in the model."""
+
+_ASSIGNMENTS = "iadd isub imul itruediv ifloordiv imod ipow iand ior ixor imatmul ilshift irshift setitem"
+_IN_PLACE = {setattr, *(getattr(operator, name) for name in _ASSIGNMENTS.split())}
+_PURE_MODULES = ("torch", "_operator", "math", "builtins", "sparta_tune")
+
+
+@dataclass(frozen=True, eq=False)
+class LayerCall:
+    """The target of a tuned layer's node, whose arguments are `x, weight, bias`."""
+
+    layer: Layer
+    __name__ = "tuned_layer"
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self.layer.call(x, weight, bias)
+
+
+def example(node: Any) -> Any:
+    """The node's value as it was traced: a fake tensor, whose sizes may be symbols. A constant is its own."""
+    return node.meta.get("example_value") if isinstance(node, Node) else node
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(node, Node) and isinstance(example(node), Tensor)
+
+
+def sizes(node: Any) -> tuple[int, ...]:
+    """Its shape in the traced call. Later calls may differ, so a region checks what it is given."""
+    return tuple(map(size_hint, example(node).shape))
+
+
+def is_contiguous(node: Node) -> bool:
+    """In the traced call."""
+    strides = [size_hint(stride) for stride in example(node).stride()]
+    return torch.empty_strided(sizes(node), strides, device="meta").is_contiguous()
+
+
+def is_stored(node: Any) -> bool:
+    return isinstance(node, Node) and STORED in node.meta
+
+
+def layer_of(node: Any) -> Layer | None:
+    """The tuned layer that this node calls, if any."""
+    return node.target.layer if isinstance(node, Node) and isinstance(node.target, LayerCall) else None
+
+
+def name_of(node: Any) -> str:
+    """The same for `x.add(y)`, `torch.add(x, y)` and `x + y`. It is "" for what is no operator of torch's."""
+    if not isinstance(node, Node) or node.op not in ("call_function", "call_method"):
+        return ""
+    if isinstance(node.target, str):
+        return node.target
+    module = getattr(node.target, "__module__", None) or ""
+    return node.target.__name__ if module.partition(".")[0] in _PURE_MODULES else ""
+
+
+def calls(node: Any, target: Callable[..., Any]) -> bool:
+    return isinstance(node, Node) and node.op == "call_function" and node.target is target
+
+
+def arguments(node: Node, names: str, **defaults: Any) -> Sequence[Any] | None:
+    """The values of these parameters, by position or by keyword. None if the call has other ones."""
+    wanted = names.split()
+    found = defaults | dict(zip(wanted, node.args, strict=False)) | dict(node.kwargs)
+    if len(node.args) > len(wanted) or found.keys() != set(wanted):
+        return None
+    return [found[name] for name in wanted]
+
+
+def may_write(node: Node) -> bool:
+    """Whether the node may change a tensor or torch's state, so that nothing can be moved across it."""
+    if node.op in ("placeholder", "output", "get_attr") or layer_of(node):
+        return False
+    name, target = name_of(node), node.target
+    if not name or target in _IN_PLACE or node.kwargs.get("out") is not None:
+        return True
+    if schema := getattr(target, "_schema", None):
+        return bool(schema.is_mutable)
+    if name.startswith("_") or (name.endswith("_") and name not in ("and_", "or_", "not_")):
+        return True
+    if inspect.isfunction(target):
+        given = dict(zip(inspect.signature(target).parameters, node.args, strict=False)) | dict(node.kwargs)
+        has_statistics = "running_mean" in given and (given.get("training") or given.get("use_input_stats"))
+        return bool(given.get("inplace") or has_statistics)
+    # A packet of overloads, such as a custom op, does not say which of them runs.
+    return hasattr(target, "overloads") or bool(node.kwargs.get("inplace"))

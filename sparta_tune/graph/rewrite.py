@@ -1,0 +1,119 @@
+"""Replacing each match in a graph by a call that runs its kernel, or else its own nodes."""
+
+import functools
+import importlib
+import operator
+import pkgutil
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, is_grad_enabled, nn, strided
+from torch.fx import Graph, GraphModule, Node
+
+from sparta_tune.graph.nodes import example, may_write
+from sparta_tune.graph.normalise import normalise
+from sparta_tune.graph.region import Match, Pattern, Region
+from sparta_tune.runtime.dispatch import Kernel
+from sparta_tune.runtime.tensors import PLAIN
+from sparta_tune.torch_internals import is_plain_fake, is_zero_tensor, may_autocast
+
+observers: list[Callable[["Fused", Sequence[Any]], None]] = []
+"""Each is told of every call of a region, with its arguments."""
+
+
+class Fused:
+    """A region's place in one graph. Its arguments are the inputs, the stored tensors, and any others."""
+
+    __name__ = "fused"
+
+    def __init__(self, region: Region, unfused: Callable[..., Sequence[Tensor]], match: Match) -> None:
+        self.region, self.unfused = region, unfused
+        self.inputs, self._end = len(match.inputs), len(match.inputs) + len(match.stored)
+        self._layout = str([(t.dtype, t.shape, t.stride()) for t in map(example, match.stored)])
+
+    def __call__(self, *arguments: Any) -> Sequence[Tensor]:
+        region, inputs = self.region, arguments[: self.inputs]
+        for observer in observers:
+            observer(self, arguments)
+        may_fuse = region.slot.active and PLAIN.issuperset(map(type, inputs))
+        if may_fuse and not (is_grad_enabled() or may_autocast()) and (found := region.sizes(*inputs)):
+            first = inputs[0]
+            kernel = region.slot.select(*found, first.dtype, first.device, True)
+            if not (kernel.is_dense or any(map(Tensor.is_neg, inputs)) or any(map(is_zero_tensor, inputs))):
+                outputs = self.run(kernel, found[0], arguments)
+                if outputs is not None:
+                    return outputs
+        return self.unfused(*arguments)
+
+    def run(self, kernel: Kernel, params: Any, arguments: Sequence[Any]) -> Sequence[Tensor] | None:
+        """None where the stored tensors no longer suit the kernel."""
+        stored = arguments[self.inputs : self._end]
+        packed = self.region.packed(kernel, stored, self._layout) if stored else None
+        if stored and packed is None:
+            return None
+        return self.region.launch(kernel, packed, params, *arguments[: self.inputs])
+
+
+@functools.cache
+def patterns() -> list[Pattern]:
+    names = [found.name for found in pkgutil.iter_modules([str(Path(__file__).parent)])]
+    modules = [importlib.import_module(f"{__package__}.{name}") for name in names]
+    return [pattern for module in modules for pattern in getattr(module, "PATTERNS", ())]
+
+
+def rewrite(module: GraphModule, regions: dict[Hashable, Region]) -> None:
+    """In place. A region that is in `regions` keeps its winners, and a new one is added."""
+    normalise(module.graph)
+    for pattern in patterns():
+        for match in pattern(module.graph):
+            if all(map(_is_plain, (*match.inputs, *match.stored))) and (place := _place(match)):
+                _replace(match, regions.setdefault(match.region.key, match.region), place)
+    module.graph.lint()
+    module.recompile()
+
+
+def _is_plain(node: Node) -> bool:
+    fake = example(node)
+    return is_plain_fake(fake) and fake.layout is strided and not fake.is_nested and fake.device.type == "cpu"
+
+
+def _place(match: Match) -> Node | None:
+    """The node before which all of the match can run at once, if there is one."""
+    nodes = set(match.nodes)
+    place = max([min(nodes), *(source.next for source in _sources(match))])
+    users = [(node, user) for node in nodes for user in node.users if user not in nodes]
+    if any(node not in match.outputs or user < place for node, user in users):
+        return None
+    node, last = min(nodes), max(nodes)
+    while node <= last:
+        if may_write(node):
+            return None
+        node = node.next
+    return place
+
+
+def _sources(match: Match) -> list[Node]:
+    declared = [*match.inputs, *match.stored]
+    read = dict.fromkeys(source for node in match.nodes for source in node.all_input_nodes)
+    return declared + [source for source in read if source not in match.nodes and source not in declared]
+
+
+def _replace(match: Match, region: Region, place: Node) -> None:
+    graph, own, sources = place.graph, Graph(), _sources(match)
+    copies = {source: own.placeholder(f"argument_{index}") for index, source in enumerate(sources)}
+    for node in sorted(match.nodes):
+        copies[node] = own.node_copy(node, copies.__getitem__)
+    own.output(tuple(copies[node] for node in match.outputs))
+    with graph.inserting_before(place):
+        call = graph.call_function(
+            Fused(region, GraphModule(nn.Module(), own).forward, match), tuple(sources)
+        )
+        results = [
+            graph.call_function(operator.getitem, (call, index)) for index in range(len(match.outputs))
+        ]
+    for node, result in zip(match.outputs, results, strict=True):
+        result.meta.update(node.meta)
+        node.replace_all_uses_with(result, lambda user: user not in match.nodes)
+    for node in sorted(match.nodes, reverse=True):
+        graph.erase_node(node)
