@@ -38,6 +38,16 @@ def is_transformed() -> bool:
     return bool(is_tracing() or is_under_functorch() or dispatch_modes() or forward_ad._current_level >= 0)
 
 
+_allows_tangents = _find("_C._is_fwd_grad_enabled", _always)
+
+
+def is_inference() -> bool:
+    """Whether gradients are off, other than inside an autograd function such as a checkpoint's."""
+    if torch.is_grad_enabled():
+        return False
+    return torch.compiler.is_compiling() or _allows_tangents() or torch.is_inference_mode_enabled()
+
+
 def has_tangent(tensor: Tensor) -> bool:
     return forward_ad.unpack_dual(tensor).tangent is not None
 
@@ -109,6 +119,11 @@ def likeness_test(*tensors: Tensor) -> Callable[..., bool]:
         return _never
     test: Callable[..., bool] = guards.check
     return test
+
+
+def identity(tensor: Tensor) -> tuple[int, int]:
+    """It changes when a tensor is swapped with another, or given other memory."""
+    return tensor._cdata, read_address(tensor)
 
 
 def version_counter(tensor: Tensor) -> int:

@@ -21,6 +21,7 @@ class Snapshot:
 
     def __init__(self) -> None:
         self._contents: dict[int, tuple[Any, Any]] = {}
+        self._slots: dict[int, tuple[Any, dict[Any, Any]]] = {}
         self._tensors = WeakTensorKeyDictionary()
 
     def add(self, thing: Any, depth: int = _DEEPEST) -> None:
@@ -38,6 +39,12 @@ class Snapshot:
             inner += thing.values() if isinstance(thing, dict) else thing
         if hasattr(thing, "__dict__") and not (inspect.ismodule(thing) or inspect.isroutine(thing)):
             inner.append(vars(thing))
+        if hasattr(thing, "__slots__") and id(thing) not in self._slots:
+            owners = [cls for cls in type(thing).__mro__ if "__slots__" in vars(cls)]
+            members = [m for cls in owners for m in vars(cls).values() if inspect.ismemberdescriptor(m)]
+            held = {member: member.__get__(thing) for member in members if hasattr(thing, member.__name__)}
+            self._slots[id(thing)] = thing, held
+            inner += held.values()
         for part in inner:
             self.add(part, depth - 1)
 
@@ -54,6 +61,9 @@ class Snapshot:
                         thing[key] = value
                 else:
                     thing.extend(before)
+        for thing, held in self._slots.values():
+            for member, value in held.items():
+                member.__set__(thing, value)
         for tensor, (value, counter) in list(self._tensors.items()):
             if (thorough or counter < 0 or counter != version_counter(tensor)) and not _equal(tensor, value):
                 with torch.inference_mode(tensor.is_inference()):

@@ -126,8 +126,15 @@ class SparseLinear(nn.Module):
         if self.operator is not None:
             operator.start_from(self.operator)
         self.operator = operator
-        if not operator.weight.is_readable_as_is(self.weight):
+        self._guard_mask()
+
+    def _guard_mask(self) -> None:
+        if self.operator is not None and not self.operator.weight.is_readable_as_is(self.weight):
             self._forward_pre_hooks[_HOOK] = _stay_unfused
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._guard_mask()
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = weight_and_bias(self)

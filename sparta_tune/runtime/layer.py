@@ -19,11 +19,13 @@ from sparta_tune.runtime.tensors import PLAIN, has_memory, is_ordinary
 from sparta_tune.runtime.weight import SparseWeight
 from sparta_tune.torch_internals import (
     has_storage,
+    is_inference,
     is_tracing,
     is_transformed,
     is_zero_tensor,
     likeness_test,
     may_autocast,
+    read_address,
 )
 
 _MOST_SHORTCUTS = 64
@@ -49,11 +51,13 @@ class Layer(Operator):
             return self.plain(x, weight, bias)
         if is_exporting() if compiling else is_transformed():
             return (self.exported if compiling or is_tracing() else self.plain)(x, weight, bias)
-        if not (compiling or learning) and type(x) is Tensor and not x.is_nested:
+        inference = not learning and (self.slot.precision is None or is_inference())
+        if inference and not compiling and type(x) is Tensor and not x.is_nested:
             # Tensors just like some that reached a kernel need none of the steps below again.
             tensors = (x, weight) if bias is None else (x, weight, bias)
             found = self.slot.shortcuts.get((x.shape, len(tensors)))
-            if found and found[0](*tensors) and (packed := self.weight.packed(found[1], weight)) is not None:
+            is_like = found and found[0](*tensors) and read_address(x) and read_address(tensors[-1])
+            if found and is_like and (packed := self.weight.packed(found[1], weight)) is not None:
                 return self.launch(found[1], packed, found[2], x, bias)
         if not self._fits(x, weight, bias, compiling):
             return self.unusual(x, weight, bias)
@@ -68,14 +72,14 @@ class Layer(Operator):
             return self.plain(x, weight, bias)
 
         if compiling:
-            return self.registered(x, weight, bias, not learning)
+            return self.registered(x, weight, bias, inference)
         if learning and (
             x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
         ):
             return differentiable(self, x, weight, bias)
-        if not (learning or casts):
+        if inference and not casts:
             self._keep_shortcut(x, weight, bias)
-        return run(self.forward, x, weight, bias, not learning)[0]
+        return run(self.forward, x, weight, bias, inference)[0]
 
     def forward(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, inference: bool = False
@@ -135,10 +139,10 @@ class Layer(Operator):
             and bias.layout is strided
             and bias.shape == self._bias_shape
             and bias.device == device
-            and (compiling or not bias.is_neg())
+            and (compiling or _is_there(bias))
         ):
             return False
-        return compiling or (has_storage(x) and not (x.is_neg() or is_zero_tensor(x)))
+        return compiling or _is_there(x)
 
     def is_bypassable(self, weight: Any, x: Any = None) -> bool:
         """Whether torch's own dense code may read `weight` in place of any call, or one with `x`'s rows."""
@@ -205,3 +209,10 @@ class Layer(Operator):
     def __setstate__(self, state: dict[str, Any]) -> None:
         require_readable(state["format"])
         super().__setstate__(state["own"])
+
+
+def _is_there(tensor: Tensor) -> bool:
+    """Whether its values lie at its address: it is no batch of vmap's, lazy view or freed tensor."""
+    return (
+        has_storage(tensor) and not (tensor.is_neg() or is_zero_tensor(tensor)) and bool(read_address(tensor))
+    )

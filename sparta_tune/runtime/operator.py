@@ -16,6 +16,7 @@ from sparta_tune.runtime.tensors import PLAIN, resolved
 from sparta_tune.torch_internals import (
     has_storage,
     has_tangent,
+    is_inference,
     is_tracing,
     is_transformed,
     is_under_functorch,
@@ -62,7 +63,7 @@ class Operator(Differentiable):
         self.backward(torch.zeros_like(outputs[0]), tensors, self.keep(outputs), needs)
 
     def __call__(self, *tensors: Any) -> Tensor:
-        options = (not is_grad_enabled(),) if self.lowers else ()
+        options = (is_inference(),) if self.lowers else ()
         if is_compiling():
             return self.exported(*tensors) if is_exporting() else self.registered(*tensors, *options)
         present = [t for t in tensors if t is not None]

@@ -1,5 +1,6 @@
 """Which tensors a kernel may be given."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,9 @@ from torch import Tensor, strided
 from sparta_tune.torch_internals import has_storage, is_zero_tensor
 
 PLAIN = frozenset([Tensor, torch.nn.Parameter])
+_HANDS_ON = re.compile(
+    r"(\w*View|Alias|AsStrided|Broadcast|Clone|Permute|Select|Slice|Split\w*|T|ToCopy|Transpose|_Product)Backward\d?"
+)
 
 
 def is_ordinary(tensor: Any) -> bool:
@@ -41,6 +45,14 @@ def nonzeros(tensor: Tensor) -> int:
     """On the CPU, NumPy counts booleans several times faster than torch counts floats."""
     kept = tensor.detach().to(torch.bool, copy=True)
     return int(np.count_nonzero(kept.numpy()) if kept.is_cpu else kept.count_nonzero())
+
+
+def is_computed(tensor: Tensor) -> bool:
+    """Whether autograd shows more than a view, copy or fixed masking of a parameter, as for a LoRA's sum."""
+    node = tensor.grad_fn
+    while node is not None and _HANDS_ON.fullmatch(type(node).__name__):
+        node = node.next_functions[0][0]
+    return node is not None and not hasattr(node, "variable")
 
 
 def is_capturing(tensor: Tensor) -> bool:

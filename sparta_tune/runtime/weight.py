@@ -14,9 +14,16 @@ from sparta_tune.runtime.dense_forms import Whole
 from sparta_tune.runtime.dispatch import KEEP_MAPS_AFTER, Kernel
 from sparta_tune.runtime.saved import require_readable, versioned
 from sparta_tune.runtime.storage import Dense, Storage
-from sparta_tune.runtime.tensors import has_memory, is_capturing, is_ordinary, nonzeros
+from sparta_tune.runtime.tensors import has_memory, is_capturing, is_computed, is_ordinary, nonzeros
 from sparta_tune.runtime.writes import Watcher
-from sparta_tune.torch_internals import has_storage, is_tracing, is_transformed, real_tensor, unwatched
+from sparta_tune.torch_internals import (
+    has_storage,
+    identity,
+    is_tracing,
+    is_transformed,
+    real_tensor,
+    unwatched,
+)
 
 _LARGEST_ALIASED = 1 << 20
 
@@ -30,8 +37,8 @@ class _Derived:
     packed: dict[Kernel, Any] = field(default_factory=dict)
     masked: Tensor | None = None
     """A copy that is zero outside an imposed mask, where the parameter is not."""
-    alias: tuple[Tensor | None, Any] = (None, None)
-    """The parameter, and a stand-in for it that masks its gradient."""
+    alias: tuple[object, Any] = (None, None)
+    """The parameter's identity, and a stand-in for it that masks its gradient."""
 
 
 class SparseWeight:
@@ -164,7 +171,7 @@ class SparseWeight:
         return found
 
     def masks_gradient(self, tensor: Tensor) -> bool:
-        return self.imposed or (not self.dense_grad and self.conforms(tensor))
+        return self.imposed or (not (self.dense_grad or is_computed(tensor)) and self.conforms(tensor))
 
     # For plain torch
 
@@ -201,7 +208,7 @@ class SparseWeight:
         else:
             derived = self._now(tensor)
             owner, own = derived.alias
-            if not learns or owner is not tensor:
+            if not learns or owner != identity(tensor):
                 own = self._masked(storage, tensor, learns, derived)
         return own.T if storage.transposed else own
 
@@ -212,13 +219,13 @@ class SparseWeight:
             self._require_shape(tensor)
             if not learns:
                 return self.current(tensor)
-        elif not (learns and self.has_dropped):
+        elif not (learns and self.has_dropped and self.masks_gradient(tensor)):
             return storage.own(tensor)
         alias: Tensor = _MaskedGradient.apply(storage.own(tensor), self, [self.current(tensor)])
         # A kept alias holds the parameter's memory even after a move, which only small layers repay.
         small = tensor.is_cpu and tensor.numel() <= _LARGEST_ALIASED
         if small and tensor.is_leaf and storage.part[1] == 1 and not torch.is_inference_mode_enabled():
-            derived.alias = tensor, alias
+            derived.alias = identity(tensor), alias
         return alias
 
     def _traceable(self, storage: Dense, tensor: Tensor) -> Tensor:
@@ -226,7 +233,7 @@ class SparseWeight:
         own, exported = storage.own(tensor), is_exporting() if is_compiling() else is_tracing()
         if exported and (not self.imposed or self._really_conforms(tensor)):
             return own
-        if not self.imposed and tensor.shape != self.shape:
+        if not self.imposed and (tensor.shape != self.shape or (not is_compiling() and is_computed(tensor))):
             return own
         self._require_shape(tensor)
         keep = self._kept(own.device)

@@ -10,6 +10,7 @@ import ctypes
 import functools
 import os
 import threading
+import time
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,7 +30,11 @@ from sparta_tune.torch_internals import (
 
 _MARK = "_sparta_tune_mark"
 """On a storage: a new object each time that it is marked, since several watchers may share it."""
+_MAPPING = "_sparta_tune_mapping"
+"""On a storage that has left a file: its old memory, which a NumPy view or another thread may still read."""
 _UNMARKABLE = object()
+_LONGEST_WRITE = 0.5
+"""Seconds for which a write that no counter showed may still be going on in another thread."""
 _marking = threading.Lock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
@@ -42,6 +47,8 @@ class Watcher:
 
     def __init__(self) -> None:
         self._seen: tuple[object, tuple[Any, ...], bytes | None, object] = (None, (), None, None)
+        self._settled_at, self.rereads = 0.0, False
+        """Whether each look reads the whole tensor, as it must in shared memory."""
         self.expects_write = False
         """Set by a backward pass, after which a checksum would only confirm the optimizer's step."""
 
@@ -67,13 +74,17 @@ class Watcher:
             checksum = b"%d" % read_address(tensor)
         if not same_view or checksum is None or checksum != seen_checksum:
             token = object()
-        self._seen, self.expects_write = (mark or object(), view, checksum, token), False
+            if same_view and checksum and threading.active_count() > 1:
+                self._settled_at = time.monotonic() + _LONGEST_WRITE
+        trusted = mark if mark and time.monotonic() > self._settled_at else object()
+        self._seen, self.expects_write = (trusted, view, checksum, token), False
+        self.rereads = tensor.is_cpu and mark is None
         return token
 
     @property
-    def rereads(self) -> bool:
-        """Whether each look reads the whole tensor, as it must in shared memory."""
-        return self._seen[2] is not None and not isinstance(self._seen[0], _Mark)
+    def is_settled(self) -> bool:
+        """Whether the tensor can change only by losing its mark."""
+        return isinstance(self._seen[0], _Mark)
 
     def forget(self) -> None:
         self._seen = (None, (), None, None)
@@ -99,6 +110,7 @@ class GroupWatcher:
         era = _Mark.era
         found = [watcher.look(tensor) for watcher, tensor in zip(self._watchers, tensors, strict=True)]
         token = token if found == tokens else object()
+        era = era if all(watcher.is_settled for watcher in self._watchers) else None
         self._seen = era, list(map(read_address, tensors)), found, token
         return token
 
@@ -114,7 +126,7 @@ def unmark(tensor: Tensor) -> None:
     storage = tensor.untyped_storage()
     if vars(storage).pop(_MARK, None) is not None:
         vars(storage).pop("resize_", None)
-        storage.data_ptr()
+        _take_mark_off(storage)
 
 
 def _marked(tensor: Tensor) -> _Mark | None:
@@ -143,8 +155,15 @@ def _resize(reference: "weakref.ref[UntypedStorage]", size: int) -> Any:
     """Torch resizes a storage without taking the mark off, and then fails an assertion at the next write."""
     storage = reference()
     assert storage is not None
-    storage.data_ptr()
+    _take_mark_off(storage)
     return UntypedStorage.resize_(storage, size)
+
+
+def _take_mark_off(storage: UntypedStorage) -> None:
+    """Marking first mends a storage that was resized beneath its mark."""
+    with _marking:
+        _mark(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
+        storage.data_ptr()
 
 
 def _move_out_of_file(tensor: Tensor) -> bool:
@@ -153,7 +172,8 @@ def _move_out_of_file(tensor: Tensor) -> bool:
         return False
     storage = tensor.untyped_storage()
     with torch.inference_mode(False):
-        swap_memory(storage, storage.clone())
+        mapped = vars(storage)[_MAPPING] = storage.clone()
+        swap_memory(storage, mapped)
     return True
 
 

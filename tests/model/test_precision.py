@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import sparta_tune
 from sparta_tune.model.precision import Precisions
@@ -135,3 +136,11 @@ def test_a_problem_that_no_kernel_lowers_runs_higher_and_says_so():
     report = tuned(model, X.double(), precision="int8")
     assert "No int8 kernel serves spmm in float64" in str(report) and report.error < 1e-12
     close(model(X.double()), twin(X.double()), 1e-12)
+
+
+def test_a_reentrant_checkpoint_trains_in_full_precision():
+    model, twin = with_twin(half_pruned())
+    tuned(model, X, **INT8)
+    with torch.no_grad():
+        run_sparse(model, X, kernels=2)
+    close(checkpoint(model, X.clone().requires_grad_(), use_reentrant=True), twin(X))

@@ -1,6 +1,7 @@
 """A sample that holds state is as it was afterwards, and each run starts from that state."""
 
 import collections
+import dataclasses
 
 import pytest
 import torch
@@ -51,6 +52,21 @@ def test_objects_lists_and_tensors_are_put_back(form, fails):
     assert set(model.met) == {(0, 0, 1, 0, 0)} and len(model.met) > 1
     assert (set(vars(state)), state.steps, history) == ({"steps", "total", "recent"}, 0, [])
     assert not state.total.any() and not table and len(state.recent) == 1
+
+
+def test_an_object_with_slots_is_put_back():
+    @dataclasses.dataclass(slots=True)
+    class Past:
+        rows: torch.Tensor
+
+    class Appending(nn.Sequential):
+        def forward(self, past):
+            past.rows = torch.cat([past.rows, X])
+            return super().forward(past.rows)
+
+    past = Past(X)
+    sparta_tune.tune(Appending(mlp()), [past], time_budget=0)
+    assert past.rows is X
 
 
 @pytest.mark.parametrize("static", [False, True])

@@ -223,3 +223,29 @@ def test_a_parametrization_added_after_tuning_gets_the_dense_gradient(kind, size
     (torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model)(x).sum().backward()
     twin(x).sum().backward()
     close(*(one.parametrizations.weight[0].up.grad for one in (layer, twin)), 1e-4)
+
+
+@pytest.mark.parametrize("family", ["unstructured", "dense"])
+def test_a_weight_that_the_caller_computes_gets_the_dense_gradient_unless_it_is_a_copy(family):
+    layer, twin = with_twin(pruned(nn.Linear(24, 40)))
+    tuned(layer, X, backward=True, family=family)
+
+    def gradient(one, weight, leaf):
+        return torch.autograd.grad(
+            torch.func.functional_call(one, {"weight": weight}, X).square().sum(), leaf
+        )[0]
+
+    up = torch.zeros(40, 1, requires_grad=True)
+    close(*(gradient(one, one.weight + up, up) for one in (layer, twin)), 1e-4)
+    assert torch.equal(
+        gradient(layer, layer.weight.clone().view(40, 24), layer.weight) != 0, layer.weight != 0
+    )
+
+
+def test_a_layer_left_dense_trains_on_the_memory_that_its_weight_has_now():
+    layer = pruned(nn.Linear(24, 40))
+    tuned(layer, X, family="dense")
+    for _ in range(3):
+        old, layer.weight.data = layer.weight.data, layer.weight.data.clone()
+        old.mul_(3)
+        close(layer(X), linear(X, layer.weight, layer.bias))

@@ -188,3 +188,42 @@ def test_storage_can_be_freed_filled_again_and_grown(restored):
         storage.resize_(size)
         layer.weight.data.copy_(values)
         is_right(layer, kernels=not restored)
+
+
+def test_a_write_that_another_thread_has_not_finished_is_seen_when_it_has(monkeypatch):
+    monkeypatch.setattr(writes, "_LONGEST_WRITE", 1e9)
+    monkeypatch.setattr("threading.active_count", lambda: 2)
+    layer = pruned(nn.Linear(24, 40))
+    tuned(layer, X)
+    under_way = np.from_dlpack(layer.weight.detach())  # as a kernel holds its address
+    for half in (under_way[:20], under_way[20:]):
+        half *= 2
+        is_right(layer)
+
+
+def test_a_numpy_view_of_a_mapped_weight_stays_readable(tmp_path):
+    layer = pruned(nn.Linear(24, 40))
+    layer.weight = nn.Parameter(from_mapped_pickle(layer.weight.detach(), tmp_path))
+    view = layer.weight.detach().numpy()
+    tuned(layer, X)
+    assert view.tolist() == layer.weight.tolist()
+
+
+@torch.no_grad()
+def test_a_freed_bias_or_input_is_refused_as_dense_refuses_it():
+    layer, x = pruned(nn.Linear(24, 40)), X.clone()
+    tuned(layer, x)
+    run_sparse(layer, x)
+    for freed in (layer.bias, x):
+        freed.untyped_storage().resize_(0)
+        with pytest.raises(RuntimeError):
+            layer(x)
+        layer.bias = None
+
+
+def test_restore_mends_a_weight_that_was_grown_beneath_its_mark():
+    layer = pruned(nn.Linear(24, 40)).requires_grad_(False)
+    tuned(layer, X)
+    layer.weight.resize_(80, 24)
+    sparta_tune.restore(layer)
+    assert layer.weight.fill_(1).sum() == 80 * 24

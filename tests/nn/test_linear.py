@@ -75,7 +75,12 @@ def test_an_encoder_layers_fused_path_does_not_bypass_the_mask():
     encoder = nn.TransformerEncoderLayer(16, 2, 24, batch_first=True).eval()
     twin, keep, x = copy.deepcopy(encoder), torch.rand(24, 16) < 0.2, torch.randn(2, 4, 16)
     encoder.linear1 = SparseLinear(encoder.linear1, weight_mask=keep)
+    dense = copy.deepcopy(twin.state_dict())
     twin.linear1.weight *= keep
+    close(encoder(x), twin(x))
+    encoder.linear1 = SparseLinear(copy.deepcopy(twin.linear1), weight_mask=keep)
+    with pytest.warns(UserWarning, match="outside its given mask"):
+        encoder.load_state_dict(dense)
     close(encoder(x), twin(x))
 
 
