@@ -78,11 +78,16 @@ def export(
     bundle: Annotated[Path, Argument(help="The file to write.")],
     job: Annotated[Path | None, Option(help="Only the winners that this job file asks for.")] = None,
     cache_dir: options.CacheDir = None,
+    precision: Annotated[str | None, Option(help="With --job: what `run` was given.")] = None,
+    max_error: Annotated[float | None, Option(help="With --job: what `run` was given.")] = None,
 ) -> None:
     """Write winners and their compiled kernels to one file."""
     from sparta_tune.store import Cache
     from sparta_tune.store.bundle import export_bundle
 
+    in_tasks = {k: v for k, v in {"precision": precision, "max_error": max_error}.items() if v is not None}
+    if job is None and in_tasks:
+        raise ValueError("--precision and --max-error choose among a job's winners, and need --job")
     if job is None:
         cache = Cache(cache_dir)
         winners = list(cache.winners())
@@ -91,7 +96,7 @@ def export(
         from sparta_tune.jobs.spec import read_job
         from sparta_tune.jobs.tasks import items
 
-        checked = read_job(job)
+        checked = read_job(job, in_tasks)
         cache, winners = Cache(cache_dir or checked.cache_dir), []
         for found in items(checked, job.parent):
             if isinstance(found, Item):

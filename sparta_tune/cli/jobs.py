@@ -46,6 +46,7 @@ def tune(
     logs: options.Logs = None,
     scheduler: options.Scheduler = None,
     as_json: options.Json = False,
+    precision: options.Precision = None,
 ) -> None:
     """Tune the pruned linear layers in mask files and checkpoints."""
     try:
@@ -55,7 +56,7 @@ def tune(
     from sparta_tune.jobs.spec import make_job
 
     task = _given(files=files, rows=counts, dtype=dtype, device=device, transposed=transposed)
-    task |= _given(include=include, exclude=exclude, backward=backward, tf32=tf32)
+    task |= _given(include=include, exclude=exclude, backward=backward, tf32=tf32, precision=precision)
     settings = _settings(threads, time_budget, max_trials, algo, force, cache_dir, logs)
     _run(make_job({"task": [task], **settings}, Path()), Path(), scheduler, as_json)
 
@@ -72,11 +73,14 @@ def run(
     logs: options.Logs = None,
     scheduler: options.Scheduler = None,
     as_json: options.Json = False,
+    precision: options.Precision = None,
+    max_error: options.MaxError = None,
 ) -> None:
     """Run a job file, or resume it. Options override the file's settings."""
     from sparta_tune.jobs.spec import read_job
 
-    checked = read_job(job, **_settings(threads, time_budget, max_trials, algo, force, cache_dir, logs))
+    settings = _settings(threads, time_budget, max_trials, algo, force, cache_dir, logs)
+    checked = read_job(job, _given(precision=precision, max_error=max_error), **settings)
     if check:
         print(json.dumps(checked.model_dump(mode="json", exclude_defaults=True), indent=1))
     else:
@@ -141,7 +145,8 @@ def _run(job: "Job", folder: Path, scheduler: str | None, as_json: bool) -> None
 def _line(result: "Result") -> str:
     where = result.name or result.task
     if result.rows:
-        where += f" ({result.op}, {result.rows} row{'s' * (result.rows != 1)})"
+        allowed = f", {result.allowed_precision} allowed" * bool(result.allowed_precision)
+        where += f" ({result.op}, {result.rows} row{'s' * (result.rows != 1)}{allowed})"
     parts = ["" if result.reason.startswith((f"{where} ", f"{where}:")) else where]
     if result.tuned_ms and result.dense_ms:
         parts.append(

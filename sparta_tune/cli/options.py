@@ -14,6 +14,10 @@ Threads = Annotated[int | None, Option(help="CPU threads, as the model will run 
 TimeBudget = Annotated[float | None, Option(help="Seconds for the whole job.")]
 MaxTrials = Annotated[int | None, Option(help="Candidates to measure for each problem.")]
 Algo = Annotated[str | None, Option(help="xgboost (the default), random or grid.")]
+Precision = Annotated[
+    str | None, Option(help="bfloat16 or int8: the lowest that layers may compute in, unpruned ones too.")
+]
+MaxError = Annotated[float | None, Option(help="The most for the error of each factory's model.")]
 Force = Annotated[bool, Option("--force", help="Search even where the cache has a winner.")]
 Logs = Annotated[Path | None, Option(help="The folder for trial logs. Default: ./tuning_logs.")]
 Scheduler = Annotated[

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from sparta_tune.families import families
 from sparta_tune.ops import Problem
 from sparta_tune.store import digest
 from sparta_tune.tuning import Outcome, outgrows_cache
@@ -46,6 +47,12 @@ class Result:
     trials: int = 0
     winner: str | None = None
     """Its id in the cache."""
+    allowed_precision: str | None = None
+    precision: str | None = None
+    """What the kernel computes in, where that is less than the layer's dtype."""
+    error: float | None = None
+    precisions: dict[str, str | None] = field(default_factory=dict)
+    """With `error`, in a model's own result under `max_error`: what to give `load` as `precision`."""
 
 
 def result_of(item: Item, outcome: Outcome, trials: int) -> Result:
@@ -60,11 +67,13 @@ def result_of(item: Item, outcome: Outcome, trials: int) -> Result:
         problem.rows,
         problem.mask.sparsity,
         trials=trials,
+        allowed_precision=problem.precision,
     )
     if winner is None:
         return result
     if not outcome.kept:
         return replace(result, reason=winner.reason)
+    family = families(problem.op, item.device.type).get(winner.family) if problem.precision else None
     return replace(
         result,
         status="cached" if outcome.cached else "tuned",
@@ -74,6 +83,7 @@ def result_of(item: Item, outcome: Outcome, trials: int) -> Result:
         dense_ms=winner.dense_ms,
         tuned_ms=winner.tuned_ms,
         winner=digest(winner.key),
+        precision=family.precision_for(problem) if family else None,
     )
 
 

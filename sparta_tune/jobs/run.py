@@ -1,14 +1,15 @@
 """Running a job. Each winner goes into the cache as it is found, and that is all that resuming needs."""
 
+import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 
 from sparta_tune.jobs.cluster import solve_remotely
 from sparta_tune.jobs.results import Item, Result, one_line, result_of
 from sparta_tune.jobs.spec import Job
-from sparta_tune.jobs.tasks import items
+from sparta_tune.jobs.tasks import items, verdicts
 from sparta_tune.jobs.threads import use_threads
 from sparta_tune.store import Cache
 from sparta_tune.tuning import Outcome, Settings, Tuner
@@ -22,13 +23,25 @@ def run_job(job: Job, folder: Path, scheduler: str | None = None) -> Iterator[Re
     _require_writable(cache.folder, "the cache")
     _require_writable(job.logs, "the folder for logs")
     with use_threads(job.threads), Tuner(cache, settings, job.logs) as tuner:
-        if scheduler is None:
-            yield from (_solve(tuner, x) if isinstance(x, Item) else x for x in items(job, folder))
-        else:
-            yield from solve_remotely(scheduler, tuner, items(job, folder))
+        failed = set()
+        with contextlib.closing(_results(tuner, items(job, folder), scheduler)) as results:
+            for result in results:
+                if result.status == "failed":
+                    failed.add(result.task)
+                yield result
+        yield from verdicts(job, folder, tuner, failed)
     yield from (Result("", "", "skipped", note) for note in tuner.notes)
     if cache.unwritten:
         yield Result("", "", "failed", f"{cache.unwritten} entries could not be written to {cache.folder}")
+
+
+def _results(
+    tuner: Tuner, found: Iterator[Item | Result], scheduler: str | None
+) -> Generator[Result, None, None]:
+    if scheduler is None:
+        yield from (_solve(tuner, x) if isinstance(x, Item) else x for x in found)
+    else:
+        yield from solve_remotely(scheduler, tuner, found)
 
 
 def _solve(tuner: Tuner, item: Item) -> Result:

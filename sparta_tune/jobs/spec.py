@@ -17,6 +17,7 @@ from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Posi
 from sparta_tune.jobs.checkpoints import CHECKPOINT_SUFFIXES
 from sparta_tune.jobs.folders import checkpoint_files
 from sparta_tune.masks.files import SUFFIXES
+from sparta_tune.ops import PRECISIONS
 
 VERSION = 1
 MOST_ROWS = 1 << 24
@@ -52,6 +53,18 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
+def _precision(value: Any) -> Any:
+    """TOML has no None, so it is spelt "full"."""
+    named = value if isinstance(value, dict) else {"": value}
+    for name, one in named.items():
+        if one not in (*PRECISIONS, "full", None):
+            hint = '; put a name with dots in "quotes"' * isinstance(one, dict)
+            where = f" for {name!r}" * bool(name)
+            raise ValueError(f"expected {', '.join(PRECISIONS)} or full{where}, found {one!r:.60}{hint}")
+    plain = {name: None if one == "full" else one for name, one in named.items()}
+    return plain if isinstance(value, dict) else plain[""]
+
+
 AnyPath = Annotated[Path, BeforeValidator(_path)]
 MaskFile = Annotated[AnyPath, AfterValidator(lambda path: _file(path, SUFFIXES))]
 InputFiles = Annotated[list[Annotated[AnyPath, AfterValidator(_input_file)]], BeforeValidator(_listed)]
@@ -68,6 +81,7 @@ class _Table(pydantic.BaseModel, extra="forbid", strict=True, frozen=True):
 class _Task(_Table, frozen=True):
     name: str = ""
     backward: bool = False
+    precision: Annotated[str | dict[str, str | None] | None, BeforeValidator(_precision)] = None
 
 
 class _PlacedTask(_Task, frozen=True):
@@ -121,6 +135,8 @@ class OperatorTask(_PlacedTask, frozen=True):
             raise ValueError(f"shapes is {self.shapes}, and each must be [batch, heads, length, dim]")
         if stray := self.model_fields_set & set().union(*(keys for _, keys in _OPERATORS.values())) - own:
             raise ValueError(f"{min(stray)} does not apply to {self.operator}")
+        if isinstance(self.precision, dict):
+            raise ValueError("precision is a table of layers, and an operator has none: give one precision")
         choices = _MASKED.get(self.operator)
         if choices and self.masked not in choices and (self.masked or self.operator == "matmul"):
             raise ValueError(f"masked is {self.masked!r}, expected one of {', '.join(map(repr, choices))}")
@@ -134,6 +150,7 @@ class FactoryTask(_Task, frozen=True):
 
     factory: Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]
     rows: Rows = []
+    max_error: Annotated[float, Field(ge=0)] | None = None
 
     @pydantic.field_validator("factory")
     @classmethod
@@ -203,7 +220,8 @@ def make_job(table: dict[str, Any], folder: Path, in_file: bool = False) -> Job:
         raise ValueError("; ".join(_explain(fault, in_file) for fault in faults[:3]) + more) from None
 
 
-def read_job(path: Path, **overrides: Any) -> Job:
+def read_job(path: Path, in_tasks: dict[str, Any] | None = None, **overrides: Any) -> Job:
+    """`overrides` replace the file's settings, and `in_tasks` the keys of each of its tasks."""
     if path.stat().st_size > _LARGEST_FILE:
         raise ValueError(f"{path} is larger than a job file may be ({_LARGEST_FILE >> 20} MiB)")
     data = path.read_bytes()
@@ -214,6 +232,9 @@ def read_job(path: Path, **overrides: Any) -> Job:
         raise ValueError(f"{path} is not a TOML file in UTF-8: {error}{hint}") from None
     if table.get("version", VERSION) != VERSION:
         raise ValueError(f"{path}: version is {table['version']!r}, and this release reads version {VERSION}")
+    for task in table["task"] if isinstance(table.get("task"), list) else ():
+        if isinstance(task, dict):
+            task |= in_tasks or {}
     try:
         return make_job(table | overrides, path.parent, in_file=True)
     except ValueError as error:
@@ -231,6 +252,10 @@ def _explain(fault: Any, in_file: bool) -> str:
         what = "unknown key" + (f" (did you mean {close[0]}?)" if close else "")
         if names[-1] in Job.model_fields:
             what = "unknown key (it is a setting of the job, and goes above the first task)"
+        elif len(place) == 1 and names[-1] in FactoryTask.model_fields:
+            what = "unknown key (it goes in a task)"
+        elif names[-1] == "max_error":
+            what = "only a factory's model has outputs to judge"
     elif fault["type"] == "list_type" and place == ["task"]:
         what = "start each task with [[task]], in double brackets"
     elif fault["type"] == "string_pattern_mismatch":

@@ -3,7 +3,7 @@
 import fnmatch
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,16 +13,20 @@ from torch import nn
 
 import sparta_tune.nn
 from sparta_tune.jobs import checkpoints
+from sparta_tune.jobs.precision import at_each_precision, forward_problems, judge
 from sparta_tune.jobs.results import Item, Result, one_line
 from sparta_tune.jobs.spec import FactoryTask, FilesTask, Job, OperatorTask, Task, imported
 from sparta_tune.masks import Mask
 from sparta_tune.masks.files import SUFFIXES
+from sparta_tune.model.precision import Precisions, lowered
 from sparta_tune.model.sample import Sample
 from sparta_tune.model.survey import Survey
 from sparta_tune.model.unserved import LEAST_SPARSITY
+from sparta_tune.nn.linear import full_mask
 from sparta_tune.ops import Problem
 from sparta_tune.runtime.tensors import nonzeros
 from sparta_tune.store import digest, problem_key
+from sparta_tune.tuning import Tuner
 
 _Part = tuple[str, Mask, torch.dtype]
 """A weight, or a part that has its own winner: what follows the weight's name, a mask and a dtype."""
@@ -55,6 +59,20 @@ def items(job: Job, folder: Path) -> Iterator[Item | Result]:
             yield Result(label, "", "failed", one_line(error))
 
 
+def verdicts(job: Job, folder: Path, tuner: Tuner, failed: Container[str]) -> Iterator[Result]:
+    """A result for each model that has a `max_error`, after the job, unless its task is in `failed`."""
+    for index, task in enumerate(job.task):
+        label = task.name or f"task {index + 1}"
+        if isinstance(task, FactoryTask) and task.max_error is not None and label not in failed:
+            result = Result(label, _model_name(task), "tuned")
+            try:
+                with imported(task.factory, folder) as factory:
+                    result = judge(tuner, *model_from(factory, task.factory), task, result)
+            except (Exception, SystemExit) as error:
+                result = replace(result, status="failed", reason=one_line(error))
+            yield result
+
+
 def _of_task(task: Task, label: str, folder: Path) -> Iterator[Item | Result]:
     if isinstance(task, FilesTask):
         return _of_files(task, label)
@@ -62,7 +80,10 @@ def _of_task(task: Task, label: str, folder: Path) -> Iterator[Item | Result]:
 
 
 def _of_files(task: FilesTask, label: str) -> Iterator[Item | Result]:
-    device = _device(task)
+    device, precisions = _device(task), Precisions(task.precision)
+    if isinstance(task.precision, dict):
+        names = [name for path in task.files for name in _layers(path, task)]
+        precisions.require_matches([_layer_name(name) + part for name in names for part in _suffixes(name)])
     for index, path in enumerate(task.files):
         try:
             layers = _layers(path, task)
@@ -77,7 +98,7 @@ def _of_files(task: FilesTask, label: str) -> Iterator[Item | Result]:
                 posed = [
                     (name + part, problem)
                     for part, mask, dtype in read()
-                    for problem in _linear(mask, dtype, task)
+                    for problem in _linear(mask, dtype, task, precisions.of(_layer_name(name) + part))
                 ]
             except Exception as error:  # one damaged or unsupported tensor does not stop the others
                 mentioned = True
@@ -118,6 +139,16 @@ def _layers(path: Path, task: FilesTask) -> Mapping[str, Callable[[], list[_Part
     return chosen
 
 
+def _layer_name(tensor: str) -> str:
+    """What `precision` calls the layer that this tensor is the weight of."""
+    return "" if tensor == "weight" else tensor.removesuffix(".weight")
+
+
+def _suffixes(tensor: str) -> list[str]:
+    """nn.MultiheadAttention stacks three projections, and each has its own winner."""
+    return ["[q]", "[k]", "[v]"] if tensor.endswith("in_proj_weight") else [""]
+
+
 def _parts(
     name: str, read: Callable[[], torch.Tensor | checkpoints.Compressed], task: FilesTask, is_mask: bool
 ) -> list[_Part]:
@@ -139,7 +170,7 @@ def _parts(
     if tensor.layout is torch.strided and not is_mask:
         most = min(tensor.numel(), (1 - LEAST_SPARSITY) * tensor.numel() + 1)
         if not 0 < nonzeros(tensor) < most:
-            return []
+            return _unpruned_parts(name, tensor, task)
     if tensor.dtype is torch.int8 and not is_mask:
         raise _Skipped("its weights are quantised")
     if tensor.ndim != 2:
@@ -148,14 +179,22 @@ def _parts(
         if tensor.ndim != 4:
             raise _Skipped(f"no kernel takes a weight of {tensor.ndim} axes")
         raise _Skipped("a checkpoint lacks a convolution's stride and input size: tune it from a factory")
-    # nn.MultiheadAttention stacks three projections, and each has its own winner.
-    parts = (
-        zip(("[q]", "[k]", "[v]"), tensor.chunk(3), strict=True)
-        if name.endswith("in_proj_weight")
-        else [("", tensor)]
-    )
+    parts = zip(_suffixes(name), tensor.chunk(len(_suffixes(name))), strict=True)
     return [
         (suffix, _oriented(Mask.from_nonzeros(part), task), dtype or torch.float32) for suffix, part in parts
+    ]
+
+
+def _unpruned_parts(name: str, tensor: torch.Tensor, task: FilesTask) -> list[_Part]:
+    """A matrix takes part whole, where it may run in a lower precision."""
+    if not (tensor.ndim == 2 and tensor.numel() and tensor.is_floating_point()):
+        return []
+    suffixes, precisions = _suffixes(name), Precisions(task.precision)
+    shape = len(tensor) // len(suffixes), tensor.shape[1]
+    return [
+        (suffix, full_mask(*(shape[::-1] if task.transposed else shape)), tensor.dtype)
+        for suffix in suffixes
+        if precisions.of(_layer_name(name) + suffix)
     ]
 
 
@@ -171,14 +210,17 @@ def _oriented(mask: Mask, task: FilesTask) -> Mask:
     return mask.T if task.transposed and mask.ndim == 2 else mask
 
 
-def _linear(mask: Mask, dtype: torch.dtype, task: FilesTask) -> Iterator[Problem]:
+def _linear(mask: Mask, dtype: torch.dtype, task: FilesTask, precision: str | None) -> Iterator[Problem]:
     if mask.ndim != 2 or not all(mask.shape):
         raise ValueError(
             f"a linear layer's mask is a matrix with rows and columns, not of shape {mask.shape}"
         )
-    passes = [("spmm", mask), *([("spmm", mask.T), ("weight_grad", mask)] if task.backward else [])]
+    backward = task.backward and bool(mask.sparsity or not task.precision)
+    passes = [("spmm", mask.T), ("weight_grad", mask)] if backward else []
     for rows in task.rows:
-        yield from (Problem(op, own, dtype, rows, (), _tf32(task, dtype)) for op, own in passes)
+        forward = Problem("spmm", mask, dtype, rows, (), _tf32(task, dtype))
+        yield from forward_problems(forward, _device(task), precision, backward)
+        yield from (replace(forward, op=op, mask=own) for op, own in passes)
 
 
 def _of_operator(task: OperatorTask, label: str) -> Iterator[Item | Result]:
@@ -191,10 +233,13 @@ def _of_operator(task: OperatorTask, label: str) -> Iterator[Item | Result]:
     ]
     if task.key_mask:
         inputs.append(torch.ones(task.shapes[1][0], task.shapes[1][-2], dtype=torch.bool, device=here))
-    for found in _of_model(module, inputs, [], task.backward, label):
+    for found in _of_model(module, inputs, [], task, label):
         found = replace(found, name=f"{task.operator} {task.mask.name}")
         if isinstance(found, Item):
-            found = replace(found, problem=replace(found.problem, tf32=_tf32(task, dtype)), device=device)
+            problem = lowered(
+                replace(found.problem, tf32=_tf32(task, dtype)), device, found.problem.precision
+            )
+            found = replace(found, problem=problem, device=device)
         yield found
 
 
@@ -223,22 +268,25 @@ def model_from(factory: Callable[[], Any], name: str) -> tuple[nn.Module, Any]:
 
 def _of_factory(task: FactoryTask, label: str, folder: Path) -> Iterator[Item | Result]:
     with imported(task.factory, folder) as factory:
-        found = list(_of_model(*model_from(factory, task.factory), task.rows, task.backward, label))
-    # Layers of different models may have one name.
-    model = task.name or task.factory.partition(":")[2]
-    yield from (replace(each, name=f"{model}/{each.name}".removesuffix("/")) for each in found)
+        found = list(_of_model(*model_from(factory, task.factory), task.rows, task, label))
+    yield from (replace(each, name=f"{_model_name(task)}/{each.name}".removesuffix("/")) for each in found)
 
 
-def _of_model(
-    model: Any, inputs: Any, rows: list[int], backward: bool, label: str
-) -> Iterator[Item | Result]:
-    survey = Survey(model, inputs, None, rows, backward)
+def _model_name(task: FactoryTask) -> str:
+    """What its layers' names start with, since layers of different models may have one name."""
+    return task.name or task.factory.partition(":")[2]
+
+
+def _of_model(model: Any, inputs: Any, rows: list[int], asked: Task, label: str) -> Iterator[Item | Result]:
+    with Survey(model, inputs, None, rows, asked.backward, asked.precision) as survey:
+        is_judged = isinstance(asked, FactoryTask) and asked.max_error is not None
+        tasks = at_each_precision(survey) if is_judged else survey.tasks
     survey.undo()
     size = sum(weight.numel() * weight.element_size() for weight in model.parameters())
-    for index, task in enumerate(sorted(survey.tasks, key=lambda task: -task.importance)):
-        yield Item(label, task.name, task.problem, task.device, 1 / (len(survey.tasks) - index), size)
+    for index, task in enumerate(sorted(tasks, key=lambda task: -task.importance)):
+        yield Item(label, task.name, task.problem, task.device, 1 / (len(tasks) - index), size)
     yield from (Result(label, layer.name, "skipped", layer.reason) for layer in survey.untuned)
-    if not survey.tasks and not survey.untuned:
+    if not tasks and not survey.untuned:
         yield Result(label, "", "skipped", "the model has no pruned layer and no sparse module")
 
 

@@ -20,7 +20,7 @@ import torch
 
 from sparta_tune.backends import Device, Source
 from sparta_tune.ops import Problem
-from sparta_tune.store.winner import Key, Winner, digest, is_key, problem_key
+from sparta_tune.store.winner import OPTIONAL_FIELDS, Key, Winner, digest, is_key, problem_key
 
 FORMAT = 2
 """Of winners. Format 1 lacks some fields, which `Winner`'s defaults stand for."""
@@ -88,7 +88,8 @@ class Cache:
     def winners_of(self, problem: Problem) -> list[Winner]:
         """The problem's winners, on whatever hardware."""
         key = problem_key(problem)
-        return [winner for winner in self.winners(like=key) if winner.key | key == winner.key]
+        wanted = dict.fromkeys(OPTIONAL_FIELDS) | key
+        return [w for w in self.winners(like=key) if all(w.key.get(name) == wanted[name] for name in wanted)]
 
     def put_winner(self, winner: Winner) -> None:
         self._write(self.winner_path(winner.key), encode_winner(winner))
