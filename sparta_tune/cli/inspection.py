@@ -15,13 +15,14 @@ def report(
     output: Annotated[Path, Option("--output", "-o", help="The page to write.")] = Path("report.html"),
 ) -> None:
     """Draw trial logs as one self-contained HTML page."""
-    from sparta_tune.jobs.report import read_searches, render
+    from sparta_tune.jobs.logged import read_logs
+    from sparta_tune.jobs.report import render
     from sparta_tune.store.cache import write_atomically
 
     if ".jsonl" in output.suffixes:
         raise ValueError(f"--output: {output} is named like a log, and would replace one")
-    searches = read_searches(logs)
-    write_atomically(output, render(searches).encode(errors="backslashreplace"))
+    searches, models = read_logs(logs)
+    write_atomically(output, render(searches, models).encode(errors="backslashreplace"))
     print(f"wrote {len(searches)} searches to {output}")
 
 

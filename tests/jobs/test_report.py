@@ -3,6 +3,7 @@
 import base64
 import gzip
 import io
+import itertools
 import json
 from html.parser import HTMLParser
 from pathlib import Path
@@ -11,6 +12,12 @@ import numpy as np
 import pytest
 import torch
 from matplotlib.image import imread
+
+import sparta_tune
+from sparta_tune.jobs.logged import _RUNNER_UP
+from sparta_tune.tuning.playoff import Look, why_dense
+from tests.cli.helpers import mask_file
+from tests.tuning.helpers import inputs, stack
 
 NAME = '"><script>alert(1)</script><img src=x> {{ 7 * 7 }} &amp; größe'
 MASK = torch.ones(24, 17).tril() * (torch.arange(24) % 2)[:, None]
@@ -74,6 +81,47 @@ def test_a_damaged_winner_line_costs_only_the_picture(cli, log, change):
     log.write_text("\n".join([*trials, json.dumps(json.loads(winner) | change)]))
     cli("report", log)
     assert len(Page().all("section")) == 1 and not Page().all("img")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"tuned_ms": 2.71},
+        {"family": "dense", "tuned_ms": 20.0, "reason": "the best sparse kernel (tiled, 2.71 ms) is slower"},
+    ],
+)
+def test_a_kernel_has_one_time_though_its_playoff_differed_from_its_trial(cli, log, change):
+    *trials, winner = log.read_text().splitlines()
+    log.write_text("\n".join([*trials, json.dumps(json.loads(winner) | change)]))
+    cli("report", log)
+    texts = list(filter(None, Page().texts))
+    assert {after for text, after in itertools.pairwise(texts) if text == "height 8, width 4"} == {"2.71 ms"}
+    assert "tiled height 8, width 4: 2.71 ms" in texts and "2 ms" not in texts
+
+
+def test_the_reason_for_dense_is_read_as_the_playoff_writes_it():
+    assert _RUNNER_UP.search(why_dense("few_rows", Look(1.234e-5, 1e-6))).groups() == ("few_rows", "1.23e-05")
+
+
+def test_the_whole_model_comes_first_and_like_layers_share_a_section(cli):
+    report = sparta_tune.tune(stack(4), inputs())
+    with open(report.log, "a") as log:
+        log.write('{"format": 1, "kind": "model", "name": "damaged", "dense_ms": 1.0, "tuned_ms": 0.0}\n')
+    cli("report", report.log)
+    page = Page()
+    headings = [text for text in page.texts if text.startswith("The whole")]
+    assert headings == [f"The whole Sequential runs {report.speedup:.2f}\N{MULTIPLICATION SIGN} as fast"]
+    assert set(report.time_split) <= set(page.texts)
+    assert len(page.all("section")) == len(page.all("svg")) == 1
+    assert page.texts.count("estimated from a like mask's") == 3 and "trials, in 1 search" in page.texts
+
+
+def test_repeated_layers_that_were_each_searched_keep_their_figures_in_one_section(cli):
+    cli(
+        "tune", *map(mask_file, range(3)), mask_file(name="other.npz", outs=17), "--rows", 8, "--algo", "grid"
+    )
+    cli("report", "tuning_logs")
+    assert (len(Page().all("section")), len(Page().all("svg"))) == (2, 4)
 
 
 def test_bad_arguments_get_one_line_and_replace_nothing(cli, log):
