@@ -53,12 +53,16 @@ class Layer(Operator):
             return (self.exported if compiling or is_tracing() else self.plain)(x, weight, bias)
         inference = not learning and (self.slot.precision is None or is_inference())
         if inference and not compiling and type(x) is Tensor and not x.is_nested:
-            # Tensors just like some that reached a kernel need none of the steps below again.
-            tensors = (x, weight) if bias is None else (x, weight, bias)
-            found = self.slot.shortcuts.get((x.shape, len(tensors)))
-            is_like = found and found[0](*tensors) and read_address(x) and read_address(tensors[-1])
-            if found and is_like and (packed := self.weight.packed(found[1], weight)) is not None:
-                return self.launch(found[1], packed, found[2], x, bias)
+            # Tensors just like some that came before need none of the steps below again.
+            if found := self.slot.shortcuts.get((x.shape, x.dtype, x.is_cpu, bias is None)):
+                is_like, kernel, params = found
+                if kernel.is_dense:
+                    if not may_autocast():
+                        return self.plain(x, weight, bias)
+                elif is_like(x, weight) if bias is None else is_like(x, weight, bias) and read_address(bias):
+                    packed = self.weight.packed(kernel, weight)
+                    if packed is not None and read_address(x):
+                        return self.launch(kernel, packed, params, x, bias)
         if not self._fits(x, weight, bias, compiling):
             return self.unusual(x, weight, bias)
 
@@ -109,10 +113,14 @@ class Layer(Operator):
             return
         (params, rows), tensors = self.sizes(x, weight), (x, weight) if bias is None else (x, weight, bias)
         kernel = self.slot.select(params, rows, x.dtype, x.device, True)
-        if not kernel.is_dense:
+        if not (kernel.is_dense and self.compressed):
             if len(self.slot.shortcuts) >= _MOST_SHORTCUTS:
                 self.slot.shortcuts.clear()
-            self.slot.shortcuts[x.shape, len(tensors)] = likeness_test(*tensors), kernel, params
+            self.slot.shortcuts[x.shape, x.dtype, x.is_cpu, bias is None] = (
+                likeness_test(*tensors),
+                kernel,
+                params,
+            )
 
     def _has_other_work(self, compiling: bool, learning: bool) -> bool:
         """Whether a call with no forward kernel still does better than plain torch."""
