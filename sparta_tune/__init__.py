@@ -16,12 +16,22 @@ if TYPE_CHECKING:
     from sparta_tune import nn, sparsify
     from sparta_tune.jobs.sweep import sweep
     from sparta_tune.masks import Mask
-    from sparta_tune.model import Report, compress, load, refresh, restore, tune, use_sparse_attention
+    from sparta_tune.model import (
+        Report,
+        compress,
+        from_pretrained,
+        load,
+        refresh,
+        restore,
+        tune,
+        use_sparse_attention,
+    )
 
 __all__ = [
     "Mask",
     "Report",
     "compress",
+    "from_pretrained",
     "load",
     "nn",
     "refresh",

@@ -7,7 +7,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    *["cli", "jobs", "model", "graph", "nn", "runtime", "tuning", "store", "kernels", "families", "backends"],
+    *["cli", "jobs", "model", "checkpoints", "graph", "nn", "runtime", "tuning", "store"],
+    *["kernels", "families", "backends"],
     *["ops", "sparsify", "masks", "torch_internals", "released_paths"],
 ]
 

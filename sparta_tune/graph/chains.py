@@ -92,6 +92,8 @@ def _parse(node: Node) -> tuple[Step, Sequence[Any], list[Any]] | None:
     if not is_tensor(node) or example(node).dtype not in DTYPES or not sizes(node):
         return None
     width, layer = sizes(node)[-1], layer_of(node)
+    if layer and layer.weight.storage.in_place:  # a chain would hold a packed copy of it
+        return None
     if isinstance(layer, Linear) or calls(node, functional.linear):
         x, weight, bias = arguments(node, "input weight bias", bias=None) or (None, None, None)
         if not (is_stored(weight) and is_tensor(x) and sizes(x)):

@@ -14,8 +14,8 @@ from typing import Annotated, Any, Literal, get_args
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, PositiveInt, Tag, ValidationInfo
 
-from sparta_tune.jobs.checkpoints import CHECKPOINT_SUFFIXES
-from sparta_tune.jobs.folders import checkpoint_files
+from sparta_tune.checkpoints import CHECKPOINT_SUFFIXES
+from sparta_tune.checkpoints.folders import checkpoint_files
 from sparta_tune.masks.files import SUFFIXES
 from sparta_tune.ops import PRECISIONS
 

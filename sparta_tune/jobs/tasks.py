@@ -6,30 +6,39 @@ import math
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 import sparta_tune.nn
-from sparta_tune.jobs import checkpoints
+from sparta_tune import checkpoints
 from sparta_tune.jobs.precision import at_each_precision, forward_problems, judge
 from sparta_tune.jobs.results import Item, Result, one_line
 from sparta_tune.jobs.spec import FactoryTask, FilesTask, Job, OperatorTask, Task, imported
-from sparta_tune.masks import Mask
+from sparta_tune.masks import BitmapMask, Mask
 from sparta_tune.masks.files import SUFFIXES
+from sparta_tune.model.compact import compact
 from sparta_tune.model.precision import Precisions, lowered
 from sparta_tune.model.sample import Sample
 from sparta_tune.model.survey import Survey
 from sparta_tune.model.unserved import LEAST_SPARSITY
 from sparta_tune.nn.linear import full_mask
 from sparta_tune.ops import Problem
+from sparta_tune.ops.bitmap import storage_params
 from sparta_tune.runtime.tensors import nonzeros
 from sparta_tune.store import digest, problem_key
 from sparta_tune.tuning import Tuner
 
-_Part = tuple[str, Mask, torch.dtype]
-"""A weight, or a part that has its own winner: what follows the weight's name, a mask and a dtype."""
+
+class _Part(NamedTuple):
+    """A weight, or a part that has its own winner."""
+
+    suffix: str
+    mask: Mask
+    dtype: torch.dtype
+    storage: torch.dtype | None = None
+    """That of its values, where the model holds it as a bitmap."""
 
 
 _ALWAYS_TUNED = 1 << 24
@@ -96,9 +105,9 @@ def _of_files(task: FilesTask, label: str) -> Iterator[Item | Result]:
             layers_left = (len(layers) - position) * (len(task.files) - index)
             try:
                 posed = [
-                    (name + part, problem)
-                    for part, mask, dtype in read()
-                    for problem in _linear(mask, dtype, task, precisions.of(_layer_name(name) + part))
+                    (name + part.suffix, problem)
+                    for part in read()
+                    for problem in _linear(part, task, precisions.of(_layer_name(name) + part.suffix))
                 ]
             except Exception as error:  # one damaged or unsupported tensor does not stop the others
                 mentioned = True
@@ -117,15 +126,18 @@ def _of_files(task: FilesTask, label: str) -> Iterator[Item | Result]:
 def _layers(path: Path, task: FilesTask) -> Mapping[str, Callable[[], list[_Part]]]:
     dtype = getattr(torch, task.dtype) if task.dtype else None
     if path.name.lower().endswith(SUFFIXES) and not path.is_dir():
-        return {str(path): lambda: [("", _oriented(Mask.load(path), task), dtype or torch.float32)]}
-    found = checkpoints.weights(path)
+        return {str(path): lambda: [_Part("", _oriented(Mask.load(path), task), dtype or torch.float32)]}
+    found = {name: entry for name, entry in checkpoints.entries(path).items() if entry.ndim >= 2}
     # torch.nn.utils.prune stores a weight as <name>_orig and <name>_mask.
     by_tool = {name[:-5] for name in found if name.endswith("_mask") and f"{name[:-5]}_orig" in found}
     for name in by_tool:
         found[name] = found.pop(f"{name}_mask")
         del found[f"{name}_orig"]
+    has_bitmasks = any(entry.layout == "bitmask" for entry in found.values())
     chosen = {
-        name: functools.partial(_parts, name, found[name], task, name in by_tool)
+        name: functools.partial(_as_bitmap, name, found[name], task)
+        if has_bitmasks and found[name].layout != "compressed"
+        else functools.partial(_parts, name, found[name], task, name in by_tool)
         for name in sorted(found)
         if any(fnmatch.fnmatchcase(name, pattern) for pattern in task.include)
         and not any(fnmatch.fnmatchcase(name, pattern) for pattern in task.exclude)
@@ -149,14 +161,14 @@ def _suffixes(tensor: str) -> list[str]:
     return ["[q]", "[k]", "[v]"] if tensor.endswith("in_proj_weight") else [""]
 
 
-def _parts(
-    name: str, read: Callable[[], torch.Tensor | checkpoints.Compressed], task: FilesTask, is_mask: bool
-) -> list[_Part]:
+def _parts(name: str, entry: checkpoints.Entry, task: FilesTask, is_mask: bool) -> list[_Part]:
     """The masks that `tune` would find in this tensor on the real model."""
-    tensor, dtype = read(), getattr(torch, task.dtype) if task.dtype else None
+    tensor, dtype = entry.read(), getattr(torch, task.dtype) if task.dtype else None
     if isinstance(tensor, checkpoints.Compressed):
         _require_substance(tensor.mask.shape, tensor.mask.nnz)
-        return [("", tensor.mask, dtype or tensor.dtype)]
+        dtype = dtype or tensor.dtype
+        storage = tensor.storage_for(dtype) if isinstance(tensor.mask, BitmapMask) else None
+        return [_Part("", tensor.mask, dtype, storage)]
     if tensor.layout is torch.strided and tensor.numel() > max(_ALWAYS_TUNED, checkpoints.held(tensor)):
         raise _Skipped(f"it repeats {checkpoints.held(tensor):,} values to fill {tuple(tensor.shape)}")
     _require_substance(tensor.shape, checkpoints.held(tensor))
@@ -181,8 +193,22 @@ def _parts(
         raise _Skipped("a checkpoint lacks a convolution's stride and input size: tune it from a factory")
     parts = zip(_suffixes(name), tensor.chunk(len(_suffixes(name))), strict=True)
     return [
-        (suffix, _oriented(Mask.from_nonzeros(part), task), dtype or torch.float32) for suffix, part in parts
+        _Part(suffix, _oriented(Mask.from_nonzeros(part), task), dtype or torch.float32)
+        for suffix, part in parts
     ]
+
+
+def _as_bitmap(name: str, entry: checkpoints.Entry, task: FilesTask) -> list[_Part]:
+    """Only `from_pretrained` opens a checkpoint of bitmasks, so each weight poses its problem there."""
+    tensor = entry.read()
+    if not (isinstance(tensor, torch.Tensor) and tensor.ndim == 2 and tensor.is_floating_point()):
+        return []
+    _require_substance(tensor.shape, checkpoints.held(tensor))
+    weight = tensor.to(getattr(torch, task.dtype) if task.dtype else None)
+    weight = weight.T if task.transposed and entry.layout == "bitmask" else weight
+    precision = Precisions(task.precision).of(_layer_name(name))
+    layer = compact(weight, BitmapMask.from_nonzeros(weight), None, "bitmap", precision, trainable=False)
+    return [] if isinstance(layer, str) else [_Part("", layer.mask, weight.dtype, layer.weight.dtype)]
 
 
 def _unpruned_parts(name: str, tensor: torch.Tensor, task: FilesTask) -> list[_Part]:
@@ -192,7 +218,7 @@ def _unpruned_parts(name: str, tensor: torch.Tensor, task: FilesTask) -> list[_P
     suffixes, precisions = _suffixes(name), Precisions(task.precision)
     shape = len(tensor) // len(suffixes), tensor.shape[1]
     return [
-        (suffix, full_mask(*(shape[::-1] if task.transposed else shape)), tensor.dtype)
+        _Part(suffix, full_mask(*(shape[::-1] if task.transposed else shape)), tensor.dtype)
         for suffix in suffixes
         if precisions.of(_layer_name(name) + suffix)
     ]
@@ -210,11 +236,18 @@ def _oriented(mask: Mask, task: FilesTask) -> Mask:
     return mask.T if task.transposed and mask.ndim == 2 else mask
 
 
-def _linear(mask: Mask, dtype: torch.dtype, task: FilesTask, precision: str | None) -> Iterator[Problem]:
+def _linear(part: _Part, task: FilesTask, precision: str | None) -> Iterator[Problem]:
+    _, mask, dtype, storage = part
     if mask.ndim != 2 or not all(mask.shape):
         raise ValueError(
             f"a linear layer's mask is a matrix with rows and columns, not of shape {mask.shape}"
         )
+    if storage:
+        params = storage_params(storage)
+        yield from (
+            Problem("bitmap_spmm", mask, dtype, rows, params, _tf32(task, dtype)) for rows in task.rows
+        )
+        return
     backward = task.backward and bool(mask.sparsity or not task.precision)
     passes = [("spmm", mask.T), ("weight_grad", mask)] if backward else []
     for rows in task.rows:

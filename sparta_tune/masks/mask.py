@@ -172,6 +172,10 @@ class Mask:
     def row_lengths(self) -> np.ndarray:
         return np.diff(self.indptr)
 
+    def column_counts(self, start: int, stop: int) -> np.ndarray:
+        """The kept entries in each column of rows `start` to `stop` of the matrix view."""
+        return np.bincount(self.indices[self.indptr[start] : self.indptr[stop]], minlength=self.shape[-1])
+
     def row_indices(self) -> np.ndarray:
         """The matrix view's row of each kept entry: int32, built on each call."""
         return csr.row_indices(self._csr)
@@ -231,7 +235,7 @@ class Mask:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Mask):
             return NotImplemented
-        if self._csr is other._csr:
+        if self.indptr is other.indptr and self.shape == other.shape:
             return True
         return self.shape == other.shape and self.nnz == other.nnz and self.digest == other.digest
 

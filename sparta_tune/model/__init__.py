@@ -3,6 +3,17 @@
 from sparta_tune.model.api import load, refresh, restore, tune
 from sparta_tune.model.compression import compress
 from sparta_tune.model.huggingface import use_sparse_attention
+from sparta_tune.model.pretrained import from_pretrained
 from sparta_tune.model.report import LayerReport, Report
 
-__all__ = ["LayerReport", "Report", "compress", "load", "refresh", "restore", "tune", "use_sparse_attention"]
+__all__ = [
+    "LayerReport",
+    "Report",
+    "compress",
+    "from_pretrained",
+    "load",
+    "refresh",
+    "restore",
+    "tune",
+    "use_sparse_attention",
+]

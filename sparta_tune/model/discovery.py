@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from sparta_tune.masks import Mask
@@ -14,6 +15,7 @@ from sparta_tune.model.patch import Operators, Patch, is_patchable, patch_of, we
 from sparta_tune.model.precision import Precisions
 from sparta_tune.model.transformer_patches import AttentionPatch, EncoderLayerPatch
 from sparta_tune.model.unserved import is_pruned, unserved
+from sparta_tune.nn.bitmap import BitmapLinear
 from sparta_tune.nn.conv import SparseConv
 from sparta_tune.nn.linear import SparseLinear, full_mask, weight_mask_of, zeros_mask
 from sparta_tune.runtime.operator import Operator
@@ -50,6 +52,11 @@ class Site:
     def weight(self) -> Tensor:
         """Only a `Layer` has one."""
         return pruning_tools.effective_weight(self.module, self.attribute)
+
+    @property
+    def input_dtype(self) -> torch.dtype:
+        """What a `Layer` expects outside autocast."""
+        return self.module.input_dtype if isinstance(self.module, BitmapLinear) else self.weight.dtype
 
 
 def sites(model: nn.Module) -> list[Site]:

@@ -7,6 +7,7 @@ from torch import Tensor, is_grad_enabled, nn
 
 from sparta_tune.masks import Mask
 from sparta_tune.model.patch import Patch
+from sparta_tune.nn.bitmap import BitmapLinear
 from sparta_tune.nn.conv import convolve, has_own_convolution, window_of
 from sparta_tune.nn.linear import is_linear_class, weight_and_bias
 from sparta_tune.runtime.conv import Conv2d, convolution
@@ -22,7 +23,8 @@ class LinearPatch(Patch):
 
     @staticmethod
     def weights(module: nn.Module) -> Sequence[str]:
-        return ["weight"] if isinstance(module, nn.Linear) or is_conv1d(module) else []
+        is_linear = isinstance(module, nn.Linear) and not isinstance(module, BitmapLinear)
+        return ["weight"] if is_linear or is_conv1d(module) else []
 
     def build(self, attribute: str, mask: Mask, imposed: bool, name: str) -> Sequence[Layer]:
         return [Linear.on_dense(mask, imposed=imposed, transposed=is_conv1d(self.module), name=name)]

@@ -3,6 +3,8 @@
 import math
 from dataclasses import replace
 
+import torch
+
 from sparta_tune.families import DENSE, families
 from sparta_tune.graph.search import UNFUSED
 from sparta_tune.model.binding import Outcomes
@@ -11,6 +13,7 @@ from sparta_tune.model.precision import is_offered
 from sparta_tune.model.report import LayerReport, Report
 from sparta_tune.model.survey import Survey, Task
 from sparta_tune.model.time_split import DENSE_LAYERS, KERNELS, THE_REST
+from sparta_tune.ops import PRECISIONS
 from sparta_tune.tuning import Outcome
 
 _MOST_NAMED = 5
@@ -51,8 +54,18 @@ def _entry(task: Task, outcome: Outcome) -> LayerReport:
         cached=outcome.cached,
         reason="; ".join(filter(None, reasons)),
         op=problem.op,
-        precision=family.precision_for(problem) if family else None,
+        precision=_stored_precision(task) or (family.precision_for(problem) if family else None),
         shape=problem.mask.shape,
+    )
+
+
+def _stored_precision(task: Task) -> str | None:
+    """What `compress` rounded the weight to, whichever kernel runs."""
+    storage = dict(task.problem.params).get("storage")
+    return (
+        str(storage)
+        if storage in PRECISIONS and getattr(torch, str(storage)) is not task.problem.dtype
+        else None
     )
 
 
@@ -67,7 +80,7 @@ def notes(survey: Survey, outcomes: Outcomes) -> list[str]:
         )
     kinds: dict[tuple[object, ...], list[Task]] = {}
     for task in outcomes:
-        if task.slot.precision:
+        if task.slot.precision and task.slot.precision != _stored_precision(task):
             kinds.setdefault(
                 (task.slot.precision, task.problem.op, task.problem.dtype, task.device), []
             ).append(task)

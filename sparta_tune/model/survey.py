@@ -204,12 +204,16 @@ class Survey:
         name, operator = site.name, site.operator
         before, note, unserved = len(self._posed), "", ""
         is_pruned = not (self.precisions and isinstance(operator, Linear) and not operator.slot.mask.sparsity)
+        is_pruned = is_pruned or operator.compressed
         backward = self._backward and is_pruned
         seen: dict[Slot, Mapping[Any, int]] = {slot: calls.get(slot, {}) for slot in operator.slots}
         if rows and isinstance(operator, Linear) and not seen[operator.slot] and has_memory(site.weight):
-            note, dtype, device = _NEVER_CALLED, site.weight.dtype, site.weight.device
+            note, dtype, device = _NEVER_CALLED, site.input_dtype, site.weight.device
+            backward = backward and not operator.weight.storage.in_place
             for slot in [operator.slot, *([operator.input_grad, operator.weight_grad] if backward else [])]:
-                problem = Problem(slot.op, slot.mask, dtype, rows[0], (), allows_tf32(dtype, device))
+                problem = Problem(
+                    slot.op, slot.mask, dtype, rows[0], operator.params, allows_tf32(dtype, device)
+                )
                 seen[slot] = {(problem, device): 1}
         for slot, counts in seen.items():
             wanted = list(counts.items())

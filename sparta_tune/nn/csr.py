@@ -63,7 +63,7 @@ class CsrLinear(nn.Module):
     def _assemble(self, mask: Mask, values: nn.Parameter, bias: Tensor | None) -> None:
         self.out_features, self.in_features = mask.shape
         if bias is not None:
-            _check_bias(bias, self.out_features)
+            check_bias(bias, self.out_features)
             if (bias.dtype, bias.device) != (values.dtype, values.device):
                 raise ValueError(
                     f"the bias is {bias.dtype} on {bias.device}, "
@@ -211,11 +211,11 @@ def read_pattern(state: Mapping[str, Any], prefix: str, shape: tuple[int, ...], 
     if prefix + "bias" in state:
         if not has_bias:
             raise ValueError("the checkpoint has a bias, and the layer has none")
-        _check_bias(state[prefix + "bias"], shape[0])
+        check_bias(state[prefix + "bias"], shape[0])
     return mask
 
 
-def _check_bias(bias: Any, outs: int) -> None:
+def check_bias(bias: Any, outs: int) -> None:
     if not isinstance(bias, Tensor) or bias.layout is not torch.strided:
         raise TypeError(f"the bias must be a dense tensor or None, not {getattr(bias, 'layout', type(bias))}")
     if bias.shape != (outs,):

@@ -66,13 +66,13 @@ class Layer(Operator):
         if not self._fits(x, weight, bias, compiling):
             return self.unusual(x, weight, bias)
 
-        dtype, casts = x.dtype, may_autocast()
+        dtype, casts, own = x.dtype, may_autocast(), x if self.weight.storage.in_place else weight
         if casts and torch.is_autocast_enabled(x.device.type) and dtype is not torch.float64:
-            if any(t is not None and t.dtype not in _AUTOCAST_DTYPES for t in (x, weight, bias)):
+            if any(t is not None and t.dtype not in _AUTOCAST_DTYPES for t in (x, own, bias)):
                 return self.plain(x, weight, bias)
             dtype = torch.get_autocast_dtype(x.device.type)
             x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
-        elif weight.dtype is not dtype or (bias is not None and bias.dtype is not dtype):
+        elif own.dtype is not dtype or (bias is not None and bias.dtype is not dtype):
             return self.plain(x, weight, bias)
 
         if compiling:
@@ -98,7 +98,10 @@ class Layer(Operator):
 
     def plain(self, x: Any, weight: Any, bias: Any) -> Tensor:
         """It also has the right errors for bad input."""
-        return self.dense(x, self.weight.operand(weight), bias)
+        operand = self.weight.operand(weight)
+        if self.weight.storage.in_place and isinstance(x, Tensor) and x.is_floating_point():
+            operand = operand.to(x.dtype)
+        return self.dense(x, operand, bias)
 
     def recompute(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self.dense(x, self.weight.operand(weight).to(x.dtype), bias)

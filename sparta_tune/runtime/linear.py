@@ -9,14 +9,15 @@ from torch import Tensor, is_grad_enabled
 from torch.nn.functional import linear
 
 from sparta_tune.backends.cpu import recycling_empty
-from sparta_tune.masks import Mask
+from sparta_tune.masks import BitmapMask, Mask
 from sparta_tune.ops import Params
+from sparta_tune.ops.bitmap import storage_params, stored_gradient
 from sparta_tune.runtime.autograd import Tensors
 from sparta_tune.runtime.dispatch import Kernel, Slot
 from sparta_tune.runtime.layer import Layer
 from sparta_tune.runtime.operator import Operator
-from sparta_tune.runtime.storage import Dense
-from sparta_tune.runtime.tensors import PLAIN
+from sparta_tune.runtime.storage import Bitmap, Dense
+from sparta_tune.runtime.tensors import PLAIN, is_ordinary
 from sparta_tune.runtime.weight import SparseWeight
 from sparta_tune.torch_internals import nested_like, nested_rows, nested_sizes
 
@@ -25,9 +26,11 @@ class Linear(Layer):
     """`x @ weight.T + bias`."""
 
     name = "linear"
+    params: Params = ()
 
     def __init__(self, weight: SparseWeight) -> None:
-        super().__init__(weight, "spmm")
+        super().__init__(weight, "bitmap_spmm" if weight.storage.in_place else "spmm")
+        self.params = storage_params(weight.storage.dtype) if isinstance(weight.storage, Bitmap) else ()
         self.outs, self.ins = weight.mask.shape
         self.weight_grad = Slot("weight_grad", weight.mask, "backward")
         self.register()
@@ -54,7 +57,7 @@ class Linear(Layer):
         return len(shape) > 0 and shape[-1] == self.ins and 0 not in shape
 
     def sizes(self, x: Tensor, weight: Tensor) -> tuple[Params, int]:
-        return (), x.numel() // self.ins
+        return self.params, x.numel() // self.ins
 
     def launch(self, kernel: Kernel, packed: Any, params: Params, x: Tensor, bias: Tensor | None) -> Tensor:
         if kernel.any_rank or x.dim() == 2:
@@ -71,6 +74,8 @@ class Linear(Layer):
         return self.weight.storage.linear(self.weight.mask, self.weight.current(weight), x, bias, transposed)
 
     def unusual(self, x: Any, weight: Any, bias: Any) -> Tensor:
+        if self.weight.storage.in_place and is_ordinary(x) and not x.numel():  # an expert with no tokens
+            return linear(x, x.new_zeros(()).expand(self.outs, self.ins), bias)
         nested = type(x) in PLAIN and x.is_nested and x.dim() == 3 and not is_grad_enabled()
         if nested and nested_sizes(x)[:, 1].eq(self.ins).all():
             return nested_like(x, self.call(nested_rows(x), weight, bias))
@@ -85,7 +90,7 @@ class Linear(Layer):
 
     def rehearse_backward(self, tensors: Sequence[Any], outputs: Sequence[Tensor]) -> None:
         x, weight = tensors[:2]
-        if self.weight.mask.sparsity:
+        if self.weight.mask.sparsity and not self.weight.storage.in_place:
             for slot in (self.input_grad, *[self.weight_grad] * self.weight.masks_gradient(weight)):
                 slot.select((), x.numel() // self.ins, x.dtype, x.device)
 
@@ -107,6 +112,8 @@ class Linear(Layer):
 
     def _weight_gradient(self, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         sparse, storage = self.weight, self.weight.storage
+        if storage.in_place:
+            return stored_gradient(BitmapMask.of(sparse.mask), grad, x, weight.dtype)
         masked, kernel = sparse.masks_gradient(weight), self.weight_grad.select((), len(x), x.dtype, x.device)
         sparse.watcher.expects_write = True
         if not isinstance(storage, Dense) or (masked and not kernel.is_dense):

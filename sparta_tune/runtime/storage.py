@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -10,8 +11,8 @@ from torch.nn.functional import embedding_bag, linear, pad
 
 from sparta_tune.backends.cpu import recycling_empty
 from sparta_tune.families import dense_family
-from sparta_tune.masks import Mask
-from sparta_tune.ops import Problem
+from sparta_tune.masks import BitmapMask, Mask
+from sparta_tune.ops import Problem, bitmap
 
 _GATHER_BELOW = 16
 """Rows times density, below which gathering from the input costs less than building the dense weight."""
@@ -22,6 +23,8 @@ class Storage(ABC):
 
     shape: tuple[int, ...]
     """The parameter's."""
+    in_place: ClassVar[bool] = False
+    """Whether kernels read the parameter itself, which need not have the input's dtype. Nothing is packed."""
 
     @abstractmethod
     def positions(self, mask: Mask, transposed: bool) -> np.ndarray | None:
@@ -98,3 +101,42 @@ class Csr(Storage):
             y = embedding_bag(columns, table, starts, mode="sum", per_sample_weights=values.to(exact)).T
             y = (y if bias is None else y + bias).to(x.dtype).contiguous()
         return y.view(*x.shape[:-1], -1)
+
+
+@dataclass(frozen=True)
+class Bitmap(Storage):
+    """The stored vector of `ops/bitmap.py`, under a `BitmapMask`. It is the only copy of the weight."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    in_place: ClassVar[bool] = True
+
+    def is_readable(self, tensor: Tensor) -> bool:
+        """Whether a kernel may be given the address of `tensor`, which has the right shape."""
+        return (
+            tensor.dtype is self.dtype
+            and tensor.is_contiguous()
+            and not tensor.is_neg()
+            and tensor.untyped_storage().nbytes() >= tensor.nbytes + tensor.storage_offset() * tensor.itemsize
+        )
+
+    def positions(self, mask: Mask, transposed: bool) -> np.ndarray | None:
+        return mask.transposed_order() if transposed else np.arange(mask.nnz)
+
+    def linear(self, mask: Mask, tensor: Tensor, x: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+        pattern, matrix = BitmapMask.of(mask), x.detach().reshape(-1, x.shape[-1])
+        if transposed:
+            y = bitmap.transposed_product(pattern, tensor, matrix)
+        else:
+            y = bitmap.product(pattern, tensor, matrix, None if bias is None else bias.detach())
+        return y.view(*x.shape[:-1], -1)
+
+    def whole(self, kept: Tensor, tensor: Tensor) -> Tensor:
+        """The matrix, in operators that any transform or tracer can follow. `kept` is the dense mask."""
+        ranks = kept.flatten().cumsum(0).sub(1).clamp_min(0).view(kept.shape)
+        matrix = torch.where(kept, tensor[ranks], 0)
+        if tensor.dtype is not torch.int8:
+            return matrix
+        outs, ins = kept.shape
+        scales = tensor[self.shape[0] - 4 * outs * -(-ins // bitmap.GROUP) :].view(torch.float32)
+        return bitmap.scaled(matrix, scales.view(outs, -1), bitmap.GROUP)

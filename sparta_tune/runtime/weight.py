@@ -13,7 +13,7 @@ from sparta_tune.masks import Mask
 from sparta_tune.runtime.dense_forms import Whole
 from sparta_tune.runtime.dispatch import KEEP_MAPS_AFTER, Kernel
 from sparta_tune.runtime.saved import require_readable, versioned
-from sparta_tune.runtime.storage import Dense, Storage
+from sparta_tune.runtime.storage import Bitmap, Dense, Storage
 from sparta_tune.runtime.tensors import has_memory, is_capturing, is_computed, is_ordinary, nonzeros
 from sparta_tune.runtime.writes import Watcher
 from sparta_tune.torch_internals import (
@@ -82,6 +82,8 @@ class SparseWeight:
 
     def packed(self, kernel: Kernel, tensor: Tensor) -> Any:
         """The kept values as `kernel` reads them, or None where the layer must run dense."""
+        if type(storage := self.storage) is Bitmap:
+            return tensor if storage.is_readable(tensor) else None
         derived = self._now(tensor)
         packed = derived.packed.get(kernel)
         if packed is None and (self.imposed or derived.conforms is not False) and has_memory(tensor):
@@ -200,6 +202,8 @@ class SparseWeight:
         storage, learns = self.storage, is_grad_enabled() and tensor.requires_grad
         if not isinstance(storage, Dense):
             self._require_shape(tensor)
+            if isinstance(storage, Bitmap):
+                return storage.whole(self._whole.kept(tensor.device), tensor)
             return self._whole.expand(tensor)
         if not (self.imposed or (learns and self.has_dropped and not self.dense_grad)):
             own = storage.own(tensor)

@@ -159,6 +159,8 @@ def _targets(
                     "computed, make it plain first with torch.nn.utils.prune.remove or "
                     "torch.nn.utils.parametrize.remove_parametrizations, or exclude the layer"
                 )
+            if isinstance(module, nn.Linear) and parameters[field].ndim == 1:
+                raise ValueError(f"layer {name!r} is compressed: prune first, or prune its to_linear()")
             if _address(parameters[field]) not in protected:
                 yield _Target(key, module, parameters[field])
 

@@ -39,10 +39,9 @@ def thumbnail(mask: Mask) -> list[str]:
         np.linspace(0, n, min(n, _THUMBNAIL_SIDE) + 1).astype(int) for n in (height, width)
     )
     widths = np.diff(column_edges)
-    cell = np.repeat(np.arange(len(widths)), widths)
     bands = []
     for start, stop in itertools.pairwise(row_edges):
-        kept = np.bincount(cell[mask.indices[mask.indptr[start] : mask.indptr[stop]]], minlength=len(widths))
+        kept = np.add.reduceat(mask.column_counts(start, stop), column_edges[:-1])
         # The root spreads out low densities, and rounding up keeps "0" for cells that are truly empty.
         levels = np.ceil(15 * np.sqrt(kept / (widths * (stop - start)))).astype(int)
         bands.append("".join(f"{level:x}" for level in levels.tolist()))

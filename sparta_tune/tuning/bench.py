@@ -124,7 +124,7 @@ class Bench:
         return self._op.sample(problem, torch.Generator(self.device.torch_device).manual_seed(problem.rows))
 
     def _race(self, entrants: list[Built], budget_ms: float, least: int) -> list[float]:
-        self._timed = self._timed or _other_values(self._check.operands)
+        self._timed = self._timed or _other_values(self._check.operands, self._op.reads_in_place)
         return self._race_on(self._problem, self._timed, entrants, budget_ms, least)
 
     def _race_on(
@@ -148,6 +148,7 @@ class Bench:
         """
         # Beside reading a weight that fills the cache, cold code costs nothing.
         small = math.prod(self._problem.mask.shape) * self._problem.dtype.itemsize < cache_bytes()
+        small = small and not self._op.reads_in_place  # its twin would warm the very same weight
         self._twins = {b.identity: self._twins.get(b.identity) or self._plan(b) for b in entrants if small}
         twins = [
             functools.partial(self._twins[b.identity], torch.empty, *operands) for b in entrants if small
@@ -198,9 +199,10 @@ class _Packing:
         return self._run(empty, self._packed, *others)
 
 
-def _other_values(operands: Operands) -> Operands:
-    """Operands to time with. Their outputs, left in freed memory, are not the answer to the check."""
-    return tuple(t / 2 if isinstance(t, torch.Tensor) and t.is_floating_point() else t for t in operands)
+def _other_values(operands: Operands, kept: int) -> Operands:
+    """Operands to time with, the first `kept` as they are. Their outputs do not answer the check."""
+    halved = (t / 2 if isinstance(t, torch.Tensor) and t.is_floating_point() else t for t in operands[kept:])
+    return (*operands[:kept], *halved)
 
 
 def _end_with_parent(parent: int) -> None:

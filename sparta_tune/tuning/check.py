@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparta_tune.families import Config, Family
-from sparta_tune.ops import Operands, Problem, mismatch
+from sparta_tune.ops import Operands, Problem, all_ops, mismatch
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MANY_ROWS = 12
@@ -26,7 +26,9 @@ class Check:
 
     def __call__(self, run: Callable[..., Any], family: Family, config: Config) -> None:
         """Raises `WrongResult` unless `run(empty, *operands)` is right and leaves its operands alone."""
-        copies = [t.clone() if isinstance(t, Tensor) else t for t in self.operands]
+        shared = all_ops()[self.problem.op].reads_in_place
+        copies = [t.clone() if isinstance(t, Tensor) else t for t in self.operands[shared:]]
+        copies[:0], before = self.operands[:shared], shared and _checksum(self.operands[0])
         found = run(_nan_empty, *copies)
         outputs = (found,) if isinstance(found, Tensor) else found
         reference = self._reference(family, config)
@@ -35,7 +37,9 @@ class Check:
         tolerance = family.row_tolerance(self.problem)
         if tolerance and self.problem.rows >= _MANY_ROWS and not reference.has_close_row(outputs, tolerance):
             raise WrongResult(f"no row is within {tolerance:.0e}")
-        for copy, operand in zip(copies, self.operands, strict=True):
+        if shared and _checksum(copies[0]) != before:
+            raise WrongResult("it changed an input")
+        for copy, operand in zip(copies[shared:], self.operands[shared:], strict=True):
             if isinstance(copy, Tensor) and not torch.equal(_bits(copy), _bits(operand)):
                 raise WrongResult("it changed an input")
         # The allocator may hand this memory to the next candidate, which must not find the answer in it.
@@ -97,3 +101,9 @@ def _nan_empty(shape: Sequence[int], **options: Any) -> Tensor:
 
 def _bits(tensor: Tensor) -> Tensor:
     return tensor.view(_INTEGERS[tensor.itemsize])
+
+
+def _checksum(tensor: Tensor) -> bytes:
+    import xxhash
+
+    return xxhash.xxh3_128_digest(tensor.view(torch.uint8).cpu().numpy().data)

@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 import sparta_tune
 from sparta_tune import Mask
-from sparta_tune.jobs.checkpoints import weights
+from sparta_tune.checkpoints import entries
 from tests.cli.test_tune_files import SAVERS, kernels
 from tests.tuning.helpers import WIDTH, inputs, pruned
 
@@ -45,7 +45,7 @@ def folder_of(parent, names, **config):
 
 def assert_reads_as_transformers(folder, **options):
     expected = transformers.BertModel.from_pretrained(folder, **options).state_dict()
-    found = {name: read() for name, read in weights(folder).items()}
+    found = {name: entry.read() for name, entry in entries(folder).items() if entry.ndim > 1}
     torch.testing.assert_close(found, {name: w for name, w in expected.items() if w.dim() == 2})
 
 
@@ -83,10 +83,10 @@ def test_an_adapters_folder_stands_for_its_base(tmp_path):
     adapter.mkdir()
     save_file({"lora_A": torch.eye(8)}, adapter / "adapter_model.safetensors")
     (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(base)}))
-    assert weights(adapter).keys() == weights(base).keys()
+    assert entries(adapter).keys() == entries(base).keys()
     base.rename(tmp_path / "moved")
     with pytest.raises(ValueError, match="holds an adapter: give the folder of its base"):
-        weights(adapter)
+        entries(adapter)
 
 
 def test_several_variants_need_a_choice(cli, tmp_path):

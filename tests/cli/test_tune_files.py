@@ -1,5 +1,6 @@
 """`sparta-tune tune`: its winners are those that `load` finds for the real model."""
 
+import dataclasses
 import io
 import json
 import os
@@ -12,8 +13,7 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.nn.utils import prune
 
-from sparta_tune import load
-from sparta_tune.jobs import checkpoints
+from sparta_tune import checkpoints, load
 from sparta_tune.store import Cache, read_trials
 from tests.cli.helpers import contents, mask_file
 from tests.tuning.helpers import WIDTH, assert_right, finish, inputs, pruned, stack, start
@@ -132,12 +132,15 @@ def test_with_no_time_the_work_is_listed_as_left(cli):
 
 def test_tensors_are_read_as_their_turn_comes_and_only_those_chosen(cli, monkeypatch):
     save_file(stack(3).state_dict(), "model.safetensors")
-    real, winners_at_each_read = checkpoints.weights, []
+    real, winners_at_each_read = checkpoints.entries, []
 
     def spy(read):
         return lambda: (winners_at_each_read.append(len(list(Cache().winners()))), read())[1]
 
-    monkeypatch.setattr(checkpoints, "weights", lambda path: {n: spy(r) for n, r in real(path).items()})
+    def spied(path):
+        return {name: dataclasses.replace(entry, read=spy(entry.read)) for name, entry in real(path).items()}
+
+    monkeypatch.setattr(checkpoints, "entries", spied)
     cli("tune", "model.safetensors", "--rows", 8, "--exclude", "1.*")
     assert winners_at_each_read == [0, 1]
 

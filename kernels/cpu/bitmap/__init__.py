@@ -1,0 +1,1 @@
+"""Kernels that read bitmap storage where it lies."""

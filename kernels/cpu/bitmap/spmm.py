@@ -1,0 +1,165 @@
+"""SpMM on bitmap storage, whose layout is in `sparta_tune/ops/bitmap.py`. Nothing is packed or copied.
+
+One binary serves every shape and number of rows, since a model that is tuned on a short sample must still be
+quick on a long prompt. Up to `few` rows go through `dots_kernel.py`, at the speed of memory. More go through
+`tiles_kernel.py`, or with `many="torch"` through torch's own product on strips that the kernel makes dense,
+which is how AMX is reached. For int8, x is rounded too, with a scale for each 64 inputs of each row.
+"""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from sparta_tune.backends import Source, Work
+from sparta_tune.backends.cpu import Cpu, scratch, tir_source
+from sparta_tune.families import Config, Empty, Family, Plan
+from sparta_tune.ops import Operands, Problem
+from sparta_tune.ops.bitmap import STORAGES, mask_of, quantised, scaled, scales_at
+from sparta_tune.torch_internals import read_address
+
+from .engine import (
+    DOTS,
+    MOST_SPACING,
+    SIGNATURE,
+    SPREAD,
+    STREAMS,
+    TILE_OUTS,
+    TILE_ROWS,
+    TILE_STRIDE,
+    TILES,
+    TOTALS,
+    X_GROUP,
+    Engine,
+)
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_CPU = torch.device("cpu")
+_FEW = (4, 8, 16)
+_AHEAD = (1024, 512, 2048)
+"""Bytes by which each run through the values is prefetched. The first is the usual."""
+_STRIP = 1 << 21
+"""Entries that `many="torch"` makes dense at a time."""
+
+
+def build(dtype: str, full: bool, **engine: Any) -> Any:
+    from . import spmm_kernel
+
+    return spmm_kernel.build(Engine(**engine), dtype, full)
+
+
+def _usual(engine: Engine, device: Cpu) -> Config:
+    many = "torch" if engine.words == "pairs" and "amx_bf16" in device.features else "tiles"
+    return {"few": 4 if engine.words == "bytes" else 8, "ahead": _AHEAD[0], "many": many}
+
+
+class InPlace(Family[Cpu]):
+    name = "in_place"
+    layout_version = 1
+    op = "bitmap_spmm"
+
+    def configs(self, problem: Problem, device: Cpu) -> Iterable[Config]:
+        """A knob varies only where these rows feel it."""
+        if problem.dtype not in _DTYPES or 0 in problem.mask.shape:
+            return []
+        engine, rows = Engine.of(problem, device), problem.bucket
+        usual = _usual(engine, device)
+        dots: list[Config] = [{"few": max(rows, usual["few"]), "ahead": ahead} for ahead in _AHEAD]
+        ways = ["tiles", "torch"] if engine.words == "pairs" and rows > _FEW[-1] else [usual["many"]]
+        tiles: list[Config] = [{"few": min(rows // 2, usual["few"]), "many": way} for way in ways]
+        knobs = dots if rows <= _FEW[0] else dots[:2] + tiles if rows <= _FEW[-1] else tiles
+        return [usual | own for own in knobs]
+
+    def work(self, problem: Problem, config: Config, device: Cpu) -> Work:
+        mask, engine, rows = problem.mask, Engine.of(problem, device), problem.rows
+        entries, few = mask.shape[0] * mask.shape[1], rows <= config["few"]
+        flops = 2 * entries * (rows + 2 if few else -(-rows // device.lanes) * device.lanes + 4)
+        return Work(
+            flops=flops,
+            bytes=mask.nnz * STORAGES[engine.storage].itemsize + entries / 8,
+            fill=2 * mask.nnz * rows / flops,
+            efficiency=engine.per_word * (0.4 if few and engine.words == "bytes" else 0.8),
+        )
+
+    def source(self, problem: Problem, config: Config, device: Cpu) -> Source:
+        engine, mask = Engine.of(problem, device), mask_of(problem)
+        # With one instruction to spread a vector, a second binary for unpruned weights would gain nothing.
+        full = mask.is_full and mask.shape[1] % X_GROUP == 0 and not engine.expands
+        dtype = str(problem.dtype).removeprefix("torch.")
+        return tir_source(build, engine.features, dtype=dtype, full=full, **dataclasses.asdict(engine))
+
+    def plan_key(self, problem: Problem, config: Config, device: Cpu) -> Hashable:
+        return None
+
+    def plan(self, problem: Problem, config: Config, device: Cpu, kernel: Any) -> Plan:
+        mask, engine, dtype = mask_of(problem), Engine.of(problem, device), problem.dtype
+        (outs, ins), few, by_torch = mask.shape, config["few"], config["many"] == "torch"
+        groups = -(-ins // X_GROUP)
+        row_bytes = 4 * (groups * (engine.group_words + 2) + 16)
+        staging = max(few, engine.lanes) * (row_bytes + 4 * TOTALS)
+        own = 128 + 4 * TILE_OUTS * TILE_STRIDE + staging + 4 * TILE_OUTS * TILE_ROWS
+        worker_size = -(-own // 4096) * 4096
+        call = SIGNATURE.bind(
+            kernel,
+            worker_size=worker_size,
+            bits=mask.bits[:1] if mask.is_full else mask.bits,
+            bits_stride=0 if mask.is_full else mask.bits.shape[1],
+            starts=mask.indptr,
+            ins=ins,
+            scales_at=scales_at(mask),
+            spacing=max(1, min(MOST_SPACING, outs // (4 * STREAMS * device.threads))),
+            ahead=config["ahead"] // STORAGES[engine.storage].itemsize,
+        )
+
+        def run(empty: Empty, stored: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
+            y = empty((*x.shape[:-1], outs), dtype=dtype, device=_CPU)
+            rows, threads = x.numel() // ins, torch.get_num_threads()
+            if by_torch and rows > few:
+                return _by_torch(call, read_address(stored), worker_size, x, bias, y)
+            space = scratch(threads * worker_size + (TILE_ROWS * row_bytes if rows > few else 0))
+            for top in range(0, rows, TILE_ROWS):
+                call(
+                    mode=TILES if rows > few else DOTS,
+                    x=read_address(x) + top * ins * dtype.itemsize,
+                    y=y.data_ptr() + top * outs * dtype.itemsize,
+                    bias=0 if bias is None else read_address(bias),
+                    values=read_address(stored),
+                    scratch=space,
+                    rows=min(TILE_ROWS, rows - top),
+                    threads=threads,
+                    first=0,
+                    outs=outs,
+                )
+            return y
+
+        return Plan(run, any_rank=True)
+
+    def reference(self, problem: Problem, config: Config, operands: Operands) -> tuple[Tensor, ...]:
+        stored, x, bias = operands
+        if stored.dtype is torch.int8:
+            levels, scales = quantised(x, X_GROUP)
+            x = scaled(levels, scales.double(), X_GROUP)
+        return super().reference(problem, config, (stored, x, bias))
+
+
+def _by_torch(
+    call: Callable[..., None], values: int, worker_size: int, x: Tensor, bias: Tensor | None, y: Tensor
+) -> Tensor:
+    ins, outs, threads = x.shape[-1], y.shape[-1], torch.get_num_threads()
+    step = min(outs, max(64, _STRIP // ins // 64 * 64))
+    strip = torch.empty(step, -(-ins // X_GROUP) * X_GROUP, dtype=x.dtype, device=_CPU)
+    unused = {"x": 0, "bias": 0, "rows": 0, "scratch": scratch(threads * worker_size)}
+    for start in range(0, outs, step):
+        count = min(step, outs - start)
+        call(
+            mode=SPREAD, y=strip.data_ptr(), values=values, threads=threads, first=start, outs=count, **unused
+        )
+        part = slice(start, start + count)
+        y[..., part] = linear(x, strip[:count, :ins], None if bias is None else bias[part])
+    return y
+
+
+FAMILIES = [InPlace()]
