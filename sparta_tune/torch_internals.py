@@ -181,6 +181,14 @@ def size_hint(size: Any) -> int:
     return size if isinstance(size, int) else int(size.node.hint or 0)
 
 
+def fixed_by(number: Any, size: Any) -> float | None:
+    """A traced number's value, if it is the same in each call that has the same `size`."""
+    if isinstance(number, torch.SymInt | torch.SymFloat):
+        known = size.node.expr.free_symbols if isinstance(size, torch.SymInt) else set()
+        number = number.node.hint if number.node.expr.free_symbols <= known else None
+    return float(number) if isinstance(number, int | float) else None
+
+
 def is_plain_fake(value: Any) -> bool:
     """Whether a traced value stands for a tensor, and not for a subclass that wraps others."""
     return type(value) is _find("_subclasses.FakeTensor")

@@ -46,10 +46,11 @@ def sizes(node: Any) -> tuple[int, ...]:
     return tuple(map(size_hint, example(node).shape))
 
 
-def is_contiguous(node: Node) -> bool:
-    """In the traced call."""
+def is_contiguous(node: Node, order: Sequence[int] = ()) -> bool:
+    """In the traced call, with its axes in this `order` if there is one."""
     strides = [size_hint(stride) for stride in example(node).stride()]
-    return torch.empty_strided(sizes(node), strides, device="meta").is_contiguous()
+    like = torch.empty_strided(sizes(node), strides, device="meta")
+    return (like.permute(*order) if order else like).is_contiguous()
 
 
 def is_stored(node: Any) -> bool:

@@ -40,6 +40,9 @@ _CASTS = ("to", "float", "type_as", "type")
 
 
 def normalise(graph: Graph) -> None:
+    for node in reversed(list(graph.nodes)):  # questions that only the trace asked would count as readers
+        if not node.users and name_of(node) in ("getattr", "size", "getitem", "dim") and not is_tensor(node):
+            graph.erase_node(node)
     for rule in (_layer, _identity, _chunk, _arithmetic, _activation, _norm, _rms_by_hand, _smooth_by_hand):
         for node in list(graph.nodes):
             if is_tensor(node) and (node.users or rule is _layer):

@@ -37,7 +37,7 @@ class DenseAttention(Op):
     """
 
     name = "dense_attention"
-    elastic = ("queries", "keys")
+    elastic = ("queries", "keys", "masks", "additive", "causal")
 
     def obstacle(self, problem: Problem, device: torch.device) -> str:
         return "" if device.type == "cpu" else "dense attention has a kernel on the CPU only"

@@ -1,0 +1,52 @@
+"""Fusing without a search or a race: each region of one primitive is bound to a compiled kernel."""
+
+import functools
+from unittest import mock
+
+import torch
+
+import sparta_tune
+from sparta_tune.backends import open_device
+from sparta_tune.families import DENSE, families
+from sparta_tune.graph import search
+from sparta_tune.graph.capture import Capture
+from sparta_tune.graph.rewrite import Fused
+from sparta_tune.store import Winner, winner_key
+
+
+@functools.cache
+def _binary(source):
+    return open_device("cpu").compile(source)
+
+
+def fuse(model, op, *inputs, **options):
+    """Returns the regions."""
+    sparta_tune.tune(model, inputs, time_budget=0, **options)
+    Capture(model, "").attach()
+    with search.recording() as calls, torch.no_grad():
+        model(*inputs)
+    device, calls = open_device("cpu"), [call for call in calls if call.problem.op == op]
+    family = next(f for f in families(op, "cpu").values() if f.name != DENSE and not f.precision)
+    for call in calls:
+        problem = call.problem
+        config = next(iter(family.configs(problem, device)))
+        source = family.source(problem, config, device)
+        winner = Winner(
+            winner_key(problem, device), family.name, config, problem.rows, 2.0, 1.0, source.digest
+        )
+        call.fused.region.slot.bind(problem, call.device, winner, _binary(source))
+    return [call.fused.region for call in calls]
+
+
+def run_fused(model, *inputs, regions):
+    """The model's result, from a call in which so many regions ran a kernel."""
+    ran, run = [], Fused.run
+
+    def counted(*arguments):
+        ran.append(run(*arguments))
+        return ran[-1]
+
+    with mock.patch.object(Fused, "run", counted), torch.no_grad():
+        found = model(*inputs)
+    assert sum(outputs is not None for outputs in ran) == regions
+    return found
