@@ -10,6 +10,7 @@ from sparta_tune.model.patch import Patch
 from sparta_tune.nn.bitmap import BitmapLinear
 from sparta_tune.nn.conv import convolve, has_own_convolution, window_of
 from sparta_tune.nn.linear import is_linear_class, weight_and_bias
+from sparta_tune.runtime import library
 from sparta_tune.runtime.conv import Conv2d, convolution
 from sparta_tune.runtime.layer import Layer
 from sparta_tune.runtime.linear import Linear
@@ -64,6 +65,6 @@ class ConvPatch(Patch):
             self.follow_tools()
         operator: Conv2d = self.operators["weight"][0]
         weight, bias = weight_and_bias(module)
-        if not is_grad_enabled() and operator.is_bypassable(weight):
+        if not (is_grad_enabled() or library.is_capturing()) and operator.is_bypassable(weight):
             return module._conv_forward(input, weight, bias)
         return convolve(module, operator, input, weight, bias)

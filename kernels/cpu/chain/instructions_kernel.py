@@ -1,27 +1,15 @@
 """The instructions of `program.py` that work on floats. A lane is a row, so none looks across lanes."""
 
 import functools
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from ..tir.builder import Array, Expr, Function, T, broadcast, ceildiv, lanes_of, let, loop, registers, when
-from ..tir.simd import LOG2_E, exp2, hold, larger
+from ..tir.activations import ACTIVATIONS
+from ..tir.builder import Array, Expr, Function, T, broadcast, ceildiv, let, loop, registers, when
+from ..tir.simd import hold
 from ..tir.transposes import from_panel, to_panel
 from .program import FIELDS
-
-_TAIL = (
-    -0.999999355,
-    -1.15113666,
-    -0.458969945,
-    -0.0531509636,
-    0.00791625746,
-    -0.00072047276,
-    2.76617614e-05,
-)
-"""`log2(Phi(-a))` from 0 to `_FAR`, in rising powers of `a`. It keeps GELU within 1e-7."""
-_FAR = 6.0
 
 
 @dataclass(frozen=True)
@@ -172,38 +160,6 @@ def _normalise(panel: Panel, now: Instruction) -> None:
     _affine(panel, now, lambda x, row: (x - found.load(row, lanes)) * found.load(panel.height + row, lanes))
 
 
-def _relu(x: Expr) -> Expr:
-    return larger(broadcast(0.0, lanes_of(x)), x)
-
-
-def _gelu(x: Expr) -> Expr:
-    """`relu(x) - |x| * Phi(-|x|)`."""
-    lanes = lanes_of(x)
-    far, size = broadcast(_FAR, lanes), hold(T.abs(x))
-    size = hold(T.Select(size < far, size, far))
-    series = broadcast(_TAIL[-1], lanes)
-    for coefficient in reversed(_TAIL[:-1]):
-        series = hold(series * size + broadcast(coefficient, lanes))
-    return _relu(x) - size * exp2(series)
-
-
-def _gated(x: Expr, linear: float, cubic: float = 0.0) -> Expr:
-    """`x * sigmoid(linear * x + cubic * x ** 3)`."""
-    lanes = lanes_of(x)
-    slope = broadcast(-LOG2_E * linear, lanes)
-    power = hold(x * (x * x * broadcast(-LOG2_E * cubic, lanes) + slope if cubic else slope))
-    most = broadcast(127.0, lanes)
-    return x / (broadcast(1.0, lanes) + exp2(hold(T.Select(power < most, power, most))))
-
-
-_TANH = 2 * math.sqrt(2 / math.pi)
-_ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
-    "relu": _relu,
-    "gelu": _gelu,
-    "gelu_tanh": lambda x: _gated(x, _TANH, _TANH * 0.044715),
-    "silu": lambda x: _gated(x, 1.0),
-    "quick_gelu": lambda x: _gated(x, 1.702),
-}
 INSTRUCTIONS: dict[str, Callable[[Panel, Instruction], None]] = {
     "load": _load,
     "store": _store,
@@ -213,5 +169,5 @@ INSTRUCTIONS: dict[str, Callable[[Panel, Instruction], None]] = {
     "affine": _affine,
     "moments": _moments,
     "normalise": _normalise,
-    **{name: functools.partial(_pointwise, function=function) for name, function in _ACTIVATIONS.items()},
+    **{name: functools.partial(_pointwise, function=function) for name, function in ACTIVATIONS.items()},
 }

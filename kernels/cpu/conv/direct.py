@@ -5,7 +5,7 @@ column for each input channel and tap, and tiles of `depth` channels. `unstructu
 and `block` for output channels that keep the same ones, as after pruning whole channels or filters.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -29,12 +29,13 @@ _MOST_SCRATCH = 1 << 26
 """Floats for one thread."""
 _LARGEST_SIDE = 1 << 30
 
-SIGNATURE = Signature(
+ARGUMENTS = (
     "x y bias scratch rows threads height width out_height out_width values",
     f"{slices.LISTS} offsets:int32 {slices.TOUCHES}",
     "corners:int64 phases stride_h band_rows band_columns pitch halo plane",
     "sums_step zero_row ins outs depth chunks panel_size worker_size",
 )
+SIGNATURE = Signature(*ARGUMENTS)
 
 
 def build(lanes: int, vectors: int, members: int, shared: bool, stride: int, channels_last: bool) -> Any:
@@ -58,6 +59,81 @@ def _chunks(problem: Problem, config: Config, cut: planes.Bands, device: Cpu) ->
     return min(count, -(-outs // 16))
 
 
+def serves(problem: Problem) -> bool:
+    window, mask = Window.of(problem), problem.mask
+    fits = window.taps <= _MOST_COLUMNS and mask.nnz <= slices.MOST_ENTRIES and 0 not in mask.shape
+    return fits and problem.dtype in slices.DTYPES and window.groups == 1
+
+
+def layouts(problem: Problem, knobs: Config, device: Cpu) -> dict[Hashable, Config]:
+    """The configs with this tile and band, by what they lay out."""
+    window, cut = Window.of(problem), _bands(problem, knobs, device)
+    found: dict[Hashable, Config] = {}
+    outs, ins = problem.mask.shape[0], problem.mask.shape[1] // window.taps
+    if ins * len(cut.corners) * cut.plane > _MOST_SCRATCH:
+        return {}
+    # The lines of one channel that one register tile reads.
+    touched = len(cut.corners) * min(
+        cut.plane, window.down.taps * (knobs["vectors"] * device.lanes + 16) - 16
+    )
+    for times_l1 in (8, 2, 0.75):
+        depth = min(
+            max(16, int(device.l1 * times_l1) // (4 * touched) // 16 * 16), ins, _MOST_COLUMNS // window.taps
+        )
+        for chunk in (2048, 512, 128):
+            config = knobs | {"chunk": chunk, "depth": depth}
+            chunks = _chunks(problem, config, cut, device)
+            if 4 * cut.sums * min(chunk, outs / chunks) <= device.l2 or chunk == 128:
+                found[cut.rows, cut.columns, depth, chunks] = config
+    return found
+
+
+def require_small(height: int, width: int) -> None:
+    if height * width > _LARGEST_SIDE:
+        raise ValueError(f"an image of {height}x{width} is over the limit of {_LARGEST_SIDE} pixels")
+
+
+def lay_out(
+    problem: Problem, config: Config, device: Cpu, shared: bool
+) -> tuple[dict[str, Any], Callable[[Tensor], Tensor]]:
+    """The arguments that are the same in every call, and the function that packs the weight."""
+    window, mask, cut = Window.of(problem), problem.mask, _bands(problem, config, device)
+    outs, ins, depth = mask.shape[0], mask.shape[1] // window.taps, config["depth"]
+    bounds = slices.chunk_bounds(mask, _chunks(problem, config, cut, device), 16)
+    if shared:
+        sliced = block.by_blocks(mask, bounds, config | {"run": 1, "depth": depth * window.taps}, 1)
+    else:
+        sliced = slices.by_rows(mask, bounds, depth * window.taps, config["members"], 1)
+    # Within a tile, the planes go by phase and then by channel.
+    places = (cut.phases * depth + np.arange(depth)[:, None]) * cut.plane + cut.shifts
+    chunks, tiles, phases = len(bounds) - 1, -(-ins // depth), len(cut.corners)
+    zero_row = int(np.diff(bounds).max()) + 1
+    panel_size = (1 if chunks == 1 else tiles) * phases * depth * cut.plane + 16
+    worker_size = slices.whole_pages(panel_size + cut.sums * (zero_row + 16) + slices.QUEUE_FLOATS)
+    fixed = dict(
+        **sliced.arguments,
+        **slices.first_touches(sliced, tiles, zero_row),
+        offsets=places.astype(np.int32).ravel()[sliced.offsets],
+        corners=cut.corners,
+        phases=phases,
+        stride_h=window.down.stride,
+        band_rows=cut.rows,
+        band_columns=cut.columns,
+        pitch=cut.pitch,
+        halo=cut.halo,
+        plane=cut.plane,
+        sums_step=cut.sums,
+        zero_row=zero_row,
+        ins=ins,
+        outs=outs,
+        depth=depth,
+        chunks=chunks,
+        panel_size=panel_size,
+        worker_size=worker_size,
+    )
+    return fixed, slices.packer(sliced.slots, sliced.size)
+
+
 class Direct(Family[Cpu]):
     op = "conv2d"
     layout_version = 1
@@ -66,28 +142,10 @@ class Direct(Family[Cpu]):
         self.name, self._shared = name, shared
 
     def configs(self, problem: Problem, device: Cpu) -> Iterable[Config]:
-        window, mask = Window.of(problem), problem.mask
-        if problem.dtype not in slices.DTYPES or window.groups > 1 or window.taps > _MOST_COLUMNS:
-            return []
-        if mask.nnz > slices.MOST_ENTRIES or 0 in mask.shape:
-            return []
-        ins, found = mask.shape[1] // window.taps, {}
-        for tile in self._tiles(problem, device):
-            height = tile["vectors"] * device.lanes
+        found: dict[Hashable, Config] = {}
+        for tile in self._tiles(problem, device) if serves(problem) else []:
             for band in (1024, 512, 256, 128, 64):
-                cut = _bands(problem, tile | {"band": band}, device)
-                if ins * len(cut.corners) * cut.plane > _MOST_SCRATCH:
-                    continue
-                # The lines of one channel that one register tile reads.
-                touched = len(cut.corners) * min(cut.plane, window.down.taps * (height + 16) - 16)
-                for times_l1 in (8, 2, 0.75):
-                    depth = max(16, int(device.l1 * times_l1) // (4 * touched) // 16 * 16)
-                    for chunk in (2048, 512, 128):
-                        config = tile | {"band": band, "chunk": chunk}
-                        config["depth"] = min(depth, ins, _MOST_COLUMNS // window.taps)
-                        chunks = _chunks(problem, config, cut, device)
-                        if 4 * cut.sums * min(chunk, mask.shape[0] / chunks) <= device.l2 or chunk == 128:
-                            found[repr(tile), cut.rows, cut.columns, config["depth"], chunks] = config
+                found |= layouts(problem, tile | {"band": band}, device)
         return list(found.values())
 
     def _tiles(self, problem: Problem, device: Cpu) -> list[Config]:
@@ -133,49 +191,16 @@ class Direct(Family[Cpu]):
         return tir_source(build, lanes=device.lanes, shared=self._shared, **tile, **layout)
 
     def plan(self, problem: Problem, config: Config, device: Cpu, kernel: Any) -> Plan:
-        window, mask, cut = Window.of(problem), problem.mask, _bands(problem, config, device)
-        outs, ins, depth = mask.shape[0], mask.shape[1] // window.taps, config["depth"]
-        bounds = slices.chunk_bounds(mask, _chunks(problem, config, cut, device), 16)
-        if self._shared:
-            sliced = block.by_blocks(mask, bounds, config | {"run": 1, "depth": depth * window.taps}, 1)
-        else:
-            sliced = slices.by_rows(mask, bounds, depth * window.taps, config["members"], 1)
-        # Within a tile, the planes go by phase and then by channel.
-        places = (cut.phases * depth + np.arange(depth)[:, None]) * cut.plane + cut.shifts
-        chunks, tiles, phases = len(bounds) - 1, -(-ins // depth), len(cut.corners)
-        zero_row = int(np.diff(bounds).max()) + 1
-        panel_size = (1 if chunks == 1 else tiles) * phases * depth * cut.plane + 16
-        worker_size = slices.whole_pages(panel_size + cut.sums * (zero_row + 16) + slices.QUEUE_FLOATS)
-        call = SIGNATURE.bind(
-            kernel,
-            **sliced.arguments,
-            **slices.first_touches(sliced, tiles, zero_row),
-            offsets=places.astype(np.int32).ravel()[sliced.offsets],
-            corners=cut.corners,
-            phases=phases,
-            stride_h=window.down.stride,
-            band_rows=cut.rows,
-            band_columns=cut.columns,
-            pitch=cut.pitch,
-            halo=cut.halo,
-            plane=cut.plane,
-            sums_step=cut.sums,
-            zero_row=zero_row,
-            ins=ins,
-            outs=outs,
-            depth=depth,
-            chunks=chunks,
-            panel_size=panel_size,
-            worker_size=worker_size,
-        )
+        fixed, pack = lay_out(problem, config, device, self._shared)
+        call, window = SIGNATURE.bind(kernel, **fixed), Window.of(problem)
+        outs, worker_size = fixed["outs"], fixed["worker_size"]
         last, pointwise, cpu = problem["channels_last"], planes.is_pointwise(window), torch.device("cpu")
 
         def run(empty: Empty, packed: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
             if x.dtype is not torch.float32:
                 return run(empty, packed, x.float(), None if bias is None else bias.float()).to(x.dtype)
             rows, height, width = x.shape[:3] if last else (x.shape[0], *x.shape[2:])
-            if height * width > _LARGEST_SIDE:
-                raise ValueError(f"an image of {height}x{width} is over the limit of {_LARGEST_SIDE} pixels")
+            require_small(height, width)
             image = window.down.outputs(height), window.across.outputs(width)
             y = empty((rows, *image, outs) if last else (rows, outs, *image), dtype=x.dtype, device=cpu)
             if pointwise:
@@ -196,7 +221,7 @@ class Direct(Family[Cpu]):
             )
             return y
 
-        return Plan(run, slices.packer(sliced.slots, sliced.size))
+        return Plan(run, pack)
 
 
 FAMILIES = [Direct("unstructured", shared=False), Direct("block", shared=True)]

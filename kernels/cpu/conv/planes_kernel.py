@@ -33,14 +33,29 @@ def masked_ir(lanes: int) -> str:
     }}"""
 
 
-def _load(array: Array, index: Expr, lanes: int, first: Expr, limit: Expr) -> Expr:
+def masked_load(array: Array, index: Expr, lanes: int, first: Expr, limit: Expr) -> Expr:
     ends = (T.Cast("int32", end) for end in (first, limit))
     return let(T.call_extern(f"float32x{lanes}", "sparta_load", array.address(index), *ends))
 
 
-def _store(array: Array, index: Expr, value: Expr, count: Expr) -> None:
+def masked_store(array: Array, index: Expr, value: Expr, count: Expr) -> None:
     ends = T.int32(0), T.Cast("int32", count)
     T.evaluate(T.call_extern("void", "sparta_store", array.address(index), value, *ends))
+
+
+def strided_load(
+    array: Array, row: Expr, across: Expr, width: Expr, lanes: int, stride: int, ahead: Expr
+) -> Expr:
+    """Pixels `stride` apart from column `across` of the row at `row`, with zeros for those outside it."""
+    found = None
+    for part in sorted({lane * stride // lanes for lane in range(lanes)}):
+        first = across + part * lanes
+        array.prefetch(row + first + ahead)
+        loaded = masked_load(array, row + first, lanes, first, width)
+        own = [lane * stride - part * lanes for lane in range(lanes)]
+        picks = [lanes + at if 0 <= at < lanes else lane for lane, at in enumerate(own)]
+        found = shuffle(loaded if found is None else found, loaded, picks)
+    return found
 
 
 @dataclass(frozen=True)
@@ -68,6 +83,14 @@ class Planes:
     size: Expr
 
 
+Finish = Callable[[Expr, Callable[[Array], Expr]], Expr]
+"""What is written for a vector of outputs. Its second argument reads that place of a like image."""
+
+
+def _as_it_is(value: Expr, read: Callable[[Array], Expr]) -> Expr:
+    return value
+
+
 def stage_planar(lanes: int, image: Region, planes: Planes, stride_h: Expr, stride_w: int) -> None:
     """Fills whole vectors, so it may write up to one past a plane's `size`. Padding becomes zeros."""
     area, rows = let(image.height * image.width, "area"), let(ceildiv(planes.size, planes.pitch), "rows")
@@ -77,14 +100,7 @@ def stage_planar(lanes: int, image: Region, planes: Planes, stride_h: Expr, stri
         source = let(image.start + c * area + down * image.width, "source")
         with loop(ceildiv(T.min(planes.pitch, planes.size - r * planes.pitch), lanes), name="vector") as v:
             across = let(image.left + v * lanes * stride_w, "across")
-            found = None
-            for part in sorted({lane * stride_w // lanes for lane in range(lanes)}):
-                first = across + part * lanes
-                image.array.prefetch(source + first + _CHANNELS_AHEAD * area)
-                loaded = _load(image.array, source + first, lanes, first, limit)
-                own = [lane * stride_w - part * lanes for lane in range(lanes)]
-                picks = [lanes + at if 0 <= at < lanes else lane for lane, at in enumerate(own)]
-                found = shuffle(loaded if found is None else found, loaded, picks)
+            found = strided_load(image.array, source, across, limit, lanes, stride_w, _CHANNELS_AHEAD * area)
             planes.array.store(c * planes.step + r * planes.pitch + v * lanes, found)
 
 
@@ -98,7 +114,9 @@ def stage_interleaved(lanes: int, image: Region, planes: Planes, stride_h: Expr,
         starts, counts = _pixels(lanes, image, planes, v, locate)
         with loop(ceildiv(image.count, lanes), name="square") as q:
             first = let(q * lanes)
-            square = [_load(image.array, starts[i] + first, lanes, first, counts[i]) for i in range(lanes)]
+            square = [
+                masked_load(image.array, starts[i] + first, lanes, first, counts[i]) for i in range(lanes)
+            ]
             for i in range(lanes):
                 image.array.prefetch(starts[i] + first + lanes * stride_w * image.channels)
             for j, vector in enumerate(transpose(square)):
@@ -107,7 +125,13 @@ def stage_interleaved(lanes: int, image: Region, planes: Planes, stride_h: Expr,
 
 
 def unstage_planar(
-    lanes: int, image: Region, planes: Planes, columns: Expr, bias: Array, limit: Expr
+    lanes: int,
+    image: Region,
+    planes: Planes,
+    columns: Expr,
+    bias: Array,
+    limit: Expr,
+    finish: Finish = _as_it_is,
 ) -> None:
     """Writes the first `columns` of each row of the planes, plus `bias[:limit]`: all of it, or none."""
     area, rows = let(image.height * image.width, "area"), let(ceildiv(planes.size, planes.pitch), "rows")
@@ -117,11 +141,19 @@ def unstage_planar(
             target = let(image.start + c * area + (image.top + r) * image.width + image.left + v * lanes)
             image.array.prefetch(target + _CHANNELS_AHEAD * area)
             value = planes.array.load(c * planes.step + r * planes.pitch + v * lanes, lanes) + added
-            _store(image.array, target, value, columns - v * lanes)
+            count = let(columns - v * lanes, "count")
+            value = finish(value, _reader(target, lanes, count, _CHANNELS_AHEAD * area))
+            masked_store(image.array, target, value, count)
 
 
 def unstage_interleaved(
-    lanes: int, image: Region, planes: Planes, columns: Expr, bias: Array, limit: Expr
+    lanes: int,
+    image: Region,
+    planes: Planes,
+    columns: Expr,
+    bias: Array,
+    limit: Expr,
+    finish: Finish = _as_it_is,
 ) -> None:
     """The same to channels-last. It reads whole squares, so up to `lanes` planes past the last."""
 
@@ -132,11 +164,21 @@ def unstage_interleaved(
         starts, counts = _pixels(lanes, image, planes, v, locate)
         with loop(ceildiv(image.count, lanes), name="square") as q:
             first = let(q * lanes)
-            added = _load(bias, first, lanes, first, limit)
+            added = masked_load(bias, first, lanes, first, limit)
             square = [planes.array.load((first + j) * planes.step + v * lanes, lanes) for j in range(lanes)]
             for i, vector in enumerate(transpose(square)):
                 image.array.prefetch(starts[i] + first + lanes * image.channels)
-                _store(image.array, starts[i] + first, vector + added, T.max(counts[i] - first, 0))
+                target, count = let(starts[i] + first, "target"), let(T.max(counts[i] - first, 0), "count")
+                value = finish(vector + added, _reader(target, lanes, count, lanes * image.channels))
+                masked_store(image.array, target, value, count)
+
+
+def _reader(index: Expr, lanes: int, count: Expr, ahead: Expr) -> Callable[[Array], Expr]:
+    def read(array: Array) -> Expr:
+        array.prefetch(index + ahead)
+        return masked_load(array, index, lanes, T.int64(0), count)
+
+    return read
 
 
 def _pixels(

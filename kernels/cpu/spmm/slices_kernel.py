@@ -133,14 +133,14 @@ def apart(part: Slice) -> list[str]:
     return [part.multiply("multiply", steps, list(range(members)), entry, lambda s, _, i: entry(s, i))]
 
 
-def together(part: Slice) -> list[str]:
+def together(part: Slice, name: str = "multiply") -> list[str]:
     """For members that share their columns."""
     (first, steps), members, run = part.steps(), part.tile.members, part.tile.run
 
     def value(step: Expr, column: Expr, member: Expr) -> Expr:
         return ((first + step) * run + column) * members + member
 
-    return [part.multiply("multiply", steps, list(range(members)), lambda step, _: first + step, value)]
+    return [part.multiply(name, steps, list(range(members)), lambda step, _: first + step, value)]
 
 
 def accumulate(
