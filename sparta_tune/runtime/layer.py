@@ -1,5 +1,6 @@
 """The call of a layer with a sparse weight, from the input to a kernel or to plain torch."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from sparta_tune.runtime.autograd import differentiable, run
 from sparta_tune.runtime.dispatch import Kernel, Slot, observers
 from sparta_tune.runtime.operator import Operator
 from sparta_tune.runtime.saved import require_readable, versioned
-from sparta_tune.runtime.storage import Dense
+from sparta_tune.runtime.storage import Csr, Dense
 from sparta_tune.runtime.tensors import PLAIN, has_memory, is_ordinary
 from sparta_tune.runtime.weight import SparseWeight
 from sparta_tune.torch_internals import (
@@ -29,6 +30,7 @@ from sparta_tune.torch_internals import (
 )
 
 _MOST_SHORTCUTS = 64
+_LARGEST_KEPT_DENSE = 1 << 19
 _AUTOCAST_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -52,17 +54,15 @@ class Layer(Operator):
         if is_exporting() if compiling else is_transformed():
             return (self.exported if compiling or is_tracing() else self.plain)(x, weight, bias)
         inference = not learning and (self.slot.precision is None or is_inference())
-        if inference and not compiling and type(x) is Tensor and not x.is_nested:
-            # Tensors just like some that came before need none of the steps below again.
-            if found := self.slot.shortcuts.get((x.shape, x.dtype, x.is_cpu, bias is None)):
-                is_like, kernel, params = found
-                if kernel.is_dense:
-                    if not may_autocast():
-                        return self.plain(x, weight, bias)
-                elif is_like(x, weight) if bias is None else is_like(x, weight, bias) and read_address(bias):
-                    packed = self.weight.packed(kernel, weight)
-                    if packed is not None and read_address(x):
-                        return self.launch(kernel, packed, params, x, bias)
+        eager = inference and not compiling and type(x) is Tensor and not x.is_nested
+        # Tensors just like some that came before need none of the steps below again.
+        if eager and (found := self.slot.shortcuts.get((x.shape, x.dtype, x.is_cpu, bias is None))):
+            is_like, kernel, params = found
+            if kernel.is_dense and not (self.compressed or may_autocast()):
+                return self.plain(x, weight, bias)
+            fits = is_like(x, weight) if bias is None else is_like(x, weight, bias) and read_address(bias)
+            if fits and read_address(x) and (packed := self.weight.packed(kernel, weight)) is not None:
+                return self.launch(kernel, packed, params, x, bias)
         if not self._fits(x, weight, bias, compiling):
             return self.unusual(x, weight, bias)
 
@@ -91,7 +91,7 @@ class Layer(Operator):
         """Only `inference` may run in a lower precision."""
         params, rows = self.sizes(x, weight)
         kernel = self.slot.select(params, rows, x.dtype, x.device, inference)
-        packed = None if kernel.is_dense else self.weight.packed(kernel, weight)
+        packed = None if kernel.is_dense and not self._keeps_dense() else self.weight.packed(kernel, weight)
         if packed is None:
             return (self.without_kernel(x, weight, bias),)
         return (self.launch(kernel, packed, params, x, None if bias is None else bias.contiguous()),)
@@ -116,7 +116,7 @@ class Layer(Operator):
             return
         (params, rows), tensors = self.sizes(x, weight), (x, weight) if bias is None else (x, weight, bias)
         kernel = self.slot.select(params, rows, x.dtype, x.device, True)
-        if not (kernel.is_dense and self.compressed):
+        if not (kernel.is_dense and self.compressed) or self._keeps_dense():
             if len(self.slot.shortcuts) >= _MOST_SHORTCUTS:
                 self.slot.shortcuts.clear()
             self.slot.shortcuts[x.shape, x.dtype, x.is_cpu, bias is None] = (
@@ -124,6 +124,11 @@ class Layer(Operator):
                 kernel,
                 params,
             )
+
+    def _keeps_dense(self) -> bool:
+        """Whether this is a small, tuned CSR layer: rebuilding its weight takes longer than the product."""
+        is_small = math.prod(self.weight.mask.shape) <= _LARGEST_KEPT_DENSE
+        return is_small and isinstance(self.weight.storage, Csr) and bool(self.slot.bindings)
 
     def _has_other_work(self, compiling: bool, learning: bool) -> bool:
         """Whether a call with no forward kernel still does better than plain torch."""

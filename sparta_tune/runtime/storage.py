@@ -79,7 +79,7 @@ class Dense(Storage):
 
 @dataclass(frozen=True)
 class Csr(Storage):
-    """The vector of kept values, in the mask's row-major order. No dense copy of them is ever kept."""
+    """The vector of kept values, in the mask's row-major order."""
 
     shape: tuple[int, ...]
 

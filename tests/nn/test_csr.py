@@ -92,6 +92,16 @@ def test_no_dense_copy_is_kept():
     assert not layer.operator.weight._derived.packed and layer.operator.weight._derived.masked is None
 
 
+@torch.no_grad()
+def test_a_small_layer_that_dense_wins_builds_its_matrix_once_for_each_write(monkeypatch):
+    layer = random_layer()
+    tuned(layer, X, family="dense")
+    monkeypatch.delattr("sparta_tune.runtime.storage.Csr.linear")
+    for _ in range(3):
+        layer.weight.data[:5] *= 2
+        close(run_sparse(layer, X[None], kernels=0), dense_result(layer, X[None]))
+
+
 @pytest.mark.parametrize("assign", [False, True])
 def test_loading_through_safetensors_may_change_the_pattern(assign):
     layer, other = random_layer(), random_layer(0.3)
