@@ -126,7 +126,7 @@ def sweep(
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "prune passed over")  # each call leaves the other's layers
                 masks = prune(pruned, sparsity, score_shaper=_ragged(block))
-                masks |= prune(pruned, sparsity, score_shaper=_ragged(block), types=(nn.Conv1d, nn.Conv2d))
+                masks |= prune(pruned, sparsity, score_shaper=_ragged(block), types=nn.Conv2d)
             if not masks:
                 raise ValueError(f"{type(dense).__name__} has no linear layer or convolution to prune")
             report = tune(
