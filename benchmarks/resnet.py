@@ -1,4 +1,4 @@
-"""ResNet-50 with its convolutions pruned to 90% by magnitude: `python -m benchmarks.resnet`.
+"""ResNet-50 with its convolutions pruned to 90% by magnitude: `python -m benchmarks.resnet [--fuse]`.
 
 Dense torch and the tuned model each run in both memory formats.
 """
@@ -23,6 +23,7 @@ def main() -> None:
     parser = linear.parser(__doc__)
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--formats", nargs="+", choices=list(FORMATS), default=list(FORMATS), help="to tune")
+    parser.add_argument("--fuse", action="store_true")
     peers.add_arguments(parser)
     arguments = parser.parse_args()
     torch.manual_seed(0)
@@ -40,7 +41,7 @@ def main() -> None:
                 ours[f"dense torch, {name}"] = lambda _, dense=dense, x=x: dense(x)
             if name in arguments.formats:
                 tuned, start = copy.deepcopy(dense), time.monotonic()
-                report = sparta_tune.tune(tuned, x, cache_dir=arguments.cache_dir)
+                report = sparta_tune.tune(tuned, x, cache_dir=arguments.cache_dir, fuse=arguments.fuse)
                 took = f"tuned in {time.monotonic() - start:.0f} s and {report.trials} trials"
                 expected = dense(x).logits
                 error = (tuned(x).logits - expected).norm() / expected.norm()
