@@ -1,9 +1,11 @@
 """The GPU targets: `python -m benchmarks.gpu`. It needs no network and no TVM, and takes under 8 minutes."""
 
+import argparse
 import functools
+import json
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -191,8 +193,13 @@ def table(title: str, rows: list[Row]) -> Table:
     return shown
 
 
-def main(cache_dir: Path | None = None, tuning_seconds: float = TUNING_SECONDS) -> None:
-    """Tune and time each workload. Winners and trial logs go to CACHE_DIR, by default a new folder."""
+def main(
+    cache_dir: Path | None = None, tuning_seconds: float = TUNING_SECONDS, rows: Path | None = None
+) -> None:
+    """Tune and time each workload. Winners and trial logs go to CACHE_DIR, by default a new folder.
+
+    ROWS gets the figures as JSON, after each workload.
+    """
     try:
         device = open_device("cuda")
         compiler = device.compiler()
@@ -202,19 +209,23 @@ def main(cache_dir: Path | None = None, tuning_seconds: float = TUNING_SECONDS) 
     cache_dir = cache_dir or Path(tempfile.mkdtemp(prefix="sparta_tune_gpu_"))
     torch.manual_seed(0)
     torch.backends.cuda.matmul.fp32_precision = "ieee"
-    rows = []
+    found: list[Row] = []
     try:
         for build in workloads(device.torch_device):
             workload = build()
             print(f"Tuning {workload.name}", flush=True)
-            rows += measure(workload, cache_dir, time_budget=tuning_seconds)
+            found += measure(workload, cache_dir, time_budget=tuning_seconds)
+            if rows:
+                rows.write_text(json.dumps([asdict(row) for row in found]))
     finally:
         title = f"{device.signature['device']}, torch {torch.__version__}, {compiler}"
-        Console(width=160).print(table(title, rows))
+        Console(width=160).print(table(title, found))
         print(f"Trial logs: {cache_dir / 'logs'}")
 
 
 if __name__ == "__main__":
-    import typer
-
-    typer.run(main)
+    parser = argparse.ArgumentParser(description=main.__doc__)  # typer would need pydantic
+    parser.add_argument("--cache-dir", type=Path)
+    parser.add_argument("--tuning-seconds", type=float, default=TUNING_SECONDS)
+    parser.add_argument("--rows", type=Path)
+    main(**vars(parser.parse_args()))

@@ -9,6 +9,13 @@ settings.register_profile("quick", deadline=None, derandomize=True, max_examples
 settings.load_profile("quick")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """A GPU machine may lack what the other tests import."""
+    if config.option.markexpr == "gpu" and collection_path.parent.name == "tests":
+        return collection_path.name != "cuda" or None
+    return None
+
+
 @pytest.fixture(scope="session")
 def compiled_kernels(tmp_path_factory):
     return tmp_path_factory.mktemp("kernels")
