@@ -43,6 +43,8 @@ class Plan:
     pack: Callable[[Tensor], Any] = lambda values: values
     any_rank: bool = False
     """For `spmm`: `run` also takes `x (..., in)` and gives `(..., out)`, which saves a layer two views."""
+    any_strides: bool = False
+    """For `attention`: `q`, `k` and `v` may have any strides, and hold anything at padded keys."""
 
 
 class Family(ABC, Generic[DeviceT]):

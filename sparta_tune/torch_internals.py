@@ -169,6 +169,20 @@ def leaves(tree: Any) -> list[Any]:
 
 
 assert_async: Callable[[Tensor, str], Any] = _find("_assert_async", _never)
+raw_stream: Callable[[int], int] = _find(
+    "_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+"""The driver's handle of a GPU's current stream."""
+matmul_precision: Callable[[], str] = functools.partial(
+    _find("_C._get_fp32_precision_getter", lambda *_: torch.backends.cuda.matmul.fp32_precision),
+    "cuda",
+    "matmul",
+)
+"""`torch.backends.cuda.matmul.fp32_precision`, at a fraction of the cost."""
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return any(getattr(optimizer, f"_optimizer_step_{when}_hooks", True) for when in ("pre", "post"))
 
 
 # Dynamo, for fusion.

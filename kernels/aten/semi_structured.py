@@ -16,9 +16,9 @@ from sparta_tune.backends.cuda import CudaDevice, Resident
 from sparta_tune.families import Config, Empty, Family, Plan
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Problem
-from sparta_tune.ops.spmm import weight_strip
 
 from .base import GEMM_EFFICIENCY
+from .spmm import scatterer
 
 _SIDE_MULTIPLE = 16
 _LEAST_DENSITY = 1 / 32
@@ -61,10 +61,10 @@ class SemiStructuredSpmm(Family[Device]):
         )
 
     def plan(self, problem: Problem, config: Config, device: Any, kernel: Any) -> Plan:
-        mask = problem.mask
+        dense = scatterer(problem.mask.flat_indices(), problem.mask.shape, device.torch_device)
 
         def pack(values: Tensor) -> tuple[Tensor, Resident]:
-            weight: Any = torch.sparse.to_sparse_semi_structured(weight_strip(mask, values, 0, mask.shape[0]))
+            weight: Any = torch.sparse.to_sparse_semi_structured(dense(values))
             return weight, device.keep(weight.packed)
 
         def run(empty: Empty, packed: tuple[Tensor, Resident], x: Tensor, bias: Tensor | None) -> Tensor:

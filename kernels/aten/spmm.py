@@ -4,7 +4,8 @@
 pruning removed whole neurons or inputs.
 """
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,12 @@ def dense_weight(mask: Mask, values: Tensor) -> Tensor:
     return (
         values.reshape(outs, ins).clone() if mask.nnz == outs * ins else weight_strip(mask, values, 0, outs)
     )
+
+
+def scatterer(at: np.ndarray, shape: tuple[int, ...], device: torch.device) -> Callable[[Tensor], Tensor]:
+    """Puts values at flat places among zeros. It uploads nothing more, so a CUDA graph can capture it."""
+    places = torch.from_numpy(at).to(device, torch.int64)
+    return lambda values: values.new_zeros(math.prod(shape)).index_copy_(0, places, values).view(shape)
 
 
 class DenseSpmm(DenseFamily):
@@ -88,10 +95,10 @@ class CompactSpmm(Family[Device]):
         source = torch.full((outs,), len(rows), device=rows.device)
         source[rows] = torch.arange(len(rows), device=rows.device)
 
-        def pack(values: Tensor) -> Tensor:
-            at = live_rows.searchsorted(mask.row_indices()), live_columns.searchsorted(mask.indices)
-            weight = values.new_zeros(height, len(columns))
-            return weight.index_put_([torch.from_numpy(a).to(values.device) for a in at], values)
+        at = live_rows.searchsorted(mask.row_indices()) * len(columns) + live_columns.searchsorted(
+            mask.indices
+        )
+        pack = scatterer(at, (height, len(columns)), device.torch_device)
 
         def run(empty: Empty, weight: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
             if len(columns) < ins:

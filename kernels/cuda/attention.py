@@ -11,8 +11,9 @@ from sparta_tune.backends.cuda import CudaDevice, Module, Resident
 from sparta_tune.families import Config, Empty, Plan
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Problem
+from sparta_tune.torch_internals import read_address
 
-from .base import CudaFamily, chunked
+from .base import CHUNK_BYTES, CudaFamily, chunked
 from .layouts import heaviest_first, transposed
 
 _SUMMARY_FLOATS = 4
@@ -43,12 +44,12 @@ class AttentionFamily(CudaFamily):
         sizes = problem["heads"], problem["kv_heads"], queries, keys, problem["dim"], problem["value_dim"]
 
         def launcher(name: str, for_keys: bool) -> Callable[..., None]:
-            launch = kernel.launcher(name, block.threads, block.shared_bytes)
             pattern = self.pattern(transposed(mask) if for_keys else mask, config, device)
             fixed = *pattern, *sizes, int(mask.ndim == 3)
+            launch = kernel.launcher(name, block.threads, block.shared_bytes, fixed)
             heads, length = (problem["kv_heads"], keys) if for_keys else (problem["heads"], queries)
             return lambda items, inputs, *others: launch(
-                self.blocks(problem, config, items * heads, length, for_keys), *fixed, *inputs, items, *others
+                self.blocks(problem, config, items * heads, length, for_keys), *inputs, items, *others
             )
 
         if self.op == "attention":
@@ -63,10 +64,22 @@ def _forward(launch: Callable[..., None]) -> Plan:
         rows = q.shape[:3]
         out = empty((*rows, v.shape[3]), dtype=q.dtype, device=q.device)
         lse = empty(rows, dtype=torch.float32, device=q.device)
-        launch(rows[0], (chunked(q), chunked(k), chunked(v), key_mask, float(scale)), out, lse)
+        if scale <= 0:  # The kernels take the largest score before they scale it.
+            q, scale = (q.neg(), -scale) if scale else (q * 0, 1.0)
+        q, k, v = map(_in_chunks, (q, k, v))
+        strides = *q.stride()[:3], *k.stride()[:3], *v.stride()[:3]
+        launch(rows[0], (q, k, v, key_mask, float(scale)), *strides, out, lse)
         return out, lse
 
-    return Plan(run)
+    return Plan(run, any_strides=True)
+
+
+def _in_chunks(tensor: Tensor) -> Tensor:
+    """`tensor` itself wherever its rows are whole, aligned chunks, as the heads of a projection are."""
+    *strides, last = tensor.stride()
+    edges = read_address(tensor) | tensor.itemsize * (tensor.shape[3] | strides[0] | strides[1] | strides[2])
+    is_near = strides[2] * tensor.itemsize < 2**31
+    return tensor if last == 1 and is_near and not edges % CHUNK_BYTES else chunked(tensor)
 
 
 def _backward(for_queries: Callable[..., None], for_keys: Callable[..., None]) -> Plan:

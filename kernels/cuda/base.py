@@ -15,6 +15,7 @@ from sparta_tune.backends.cuda import CudaDevice, render
 from sparta_tune.backends.cuda.gpu import MOST_REGISTERS, REGISTER_FILE
 from sparta_tune.families import Config, Family
 from sparta_tune.ops import Problem
+from sparta_tune.torch_internals import read_address
 
 CHUNK_BYTES = 16
 """The widest access, and the alignment that it needs."""
@@ -107,7 +108,7 @@ def chunked(tensor: Tensor) -> Tensor:
         padded = tensor.new_zeros(*tensor.shape[:-1], width + -width % (CHUNK_BYTES // size))
         padded[..., :width] = tensor
         return padded
-    if tensor.data_ptr() % CHUNK_BYTES or not tensor.is_contiguous():
+    if read_address(tensor) % CHUNK_BYTES or not tensor.is_contiguous():
         return tensor.clone(memory_format=torch.contiguous_format)
     return tensor
 

@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from sparta_tune.backends import Work
-from sparta_tune.backends.cuda import CudaDevice, Module, Resident
+from sparta_tune.backends.cuda import CudaDevice, Module
 from sparta_tune.families import Config, Empty, Plan
 from sparta_tune.ops import Problem
 
@@ -30,6 +30,7 @@ from .base import (
 )
 from .layouts import Tiling, panels, value_packer
 from .products import as_product, has_small_items, value_sources
+from .rows import row_runner, row_stride
 from .warp_tiles import WarpTiles, divide
 
 _PACK_THREADS = 256
@@ -104,18 +105,12 @@ class BlockSpmm(BlockProduct):
     def plan(self, problem: Problem, config: Config, device: CudaDevice, kernel: Module) -> Plan:
         tiling, block = _tiling(problem, config), self.block(problem, config)
         layout = panels(problem.mask, tiling)
-        launch = kernel.launcher("product_block", block.threads, block.shared_bytes)
-        count, outs, tile_rows = len(layout.spans), problem.mask.shape[0], config["tile_rows"]
+        count, outs = len(layout.spans), problem.mask.shape[0]
         pattern = device.upload(layout.heaviest_first), device.upload(layout.units), count
-
-        def run(empty: Empty, weights: Resident, x: Tensor, bias: Tensor | None) -> Tensor:
-            x = chunked(x)
-            rows, stride = x.shape
-            y = empty((rows, outs), dtype=x.dtype, device=x.device)
-            launch(count * ceil_div(rows, tile_rows), *pattern, weights, 0, x, 0, stride, bias, y, rows, outs)
-            return y
-
-        return Plan(run, value_packer(device, layout.places, tiling.area(problem.mask)))
+        fixed = *pattern, outs, row_stride(problem), 0, 0
+        launch = kernel.launcher("product_block", block.threads, block.shared_bytes, fixed)
+        run = row_runner(problem, device, launch, count, config["tile_rows"])
+        return Plan(run, value_packer(device, layout.places, tiling.area(problem.mask)), any_rank=True)
 
 
 class BlockMatmul(BlockProduct):
@@ -139,8 +134,8 @@ class BlockMatmul(BlockProduct):
             packed = empty((count, size), dtype=x.dtype, device=x.device)
             pack(ceil_div(count * size, per_block), sources, size, sparse, item_stride(sparse), packed, count)
             y = empty((items, *shape), dtype=x.dtype, device=x.device)
-            operands = packed, item_stride(packed), x, item_stride(x), x.shape[2]
-            launch(items * blocks, *pattern, *operands, None, y, *sizes)
+            strides = x.shape[2], item_stride(packed), item_stride(x)
+            launch(items * blocks, *pattern, sizes[1], *strides, packed, x, None, y, sizes[0])
             return y
 
         return Plan(run)

@@ -8,16 +8,16 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from sparta_tune.backends import Work
-from sparta_tune.backends.cuda import CudaDevice, Module, Resident
-from sparta_tune.families import Config, Empty, Plan
+from sparta_tune.backends.cuda import CudaDevice, Module
+from sparta_tune.families import Config, Plan
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Problem
 
-from .base import Block, CudaFamily, block_work, ceil_div, chunk_size, chunked, grid, up_to
+from .base import Block, CudaFamily, block_work, ceil_div, chunk_size, grid, up_to
 from .layouts import per_mask, sorted_spans, starts_of, value_packer
+from .rows import row_runner, row_stride
 
 _MOST_ROWS = 32
 _MEMORY_OVER_L2 = 2
@@ -96,19 +96,12 @@ class GemvSpmm(CudaFamily):
         columns[places] = mask.indices
         # A whole number of words, whatever the width of a column.
         pattern = device.upload(sorted_spans(chunks)), device.upload(columns.view(np.int32))
-        launch = kernel.launcher("spmm_gemv", block.threads, block.shared_bytes)
-        outs, pass_rows = mask.shape[0], config["rows"]
+        outs, in_chunks = mask.shape[0], bool(block.shared_bytes)
+        fixed = *pattern, row_stride(problem, in_chunks), outs
+        launch = kernel.launcher("spmm_gemv", block.threads, block.shared_bytes, fixed)
         groups = ceil_div(outs, block.threads // config["lanes"])
-
-        def run(empty: Empty, values: Resident, x: Tensor, bias: Tensor | None) -> Tensor:
-            if block.shared_bytes:
-                x = chunked(x)
-            rows, stride = x.shape
-            y = empty((rows, outs), dtype=x.dtype, device=x.device)
-            launch(groups * ceil_div(rows, pass_rows), *pattern, values, x, stride, bias, y, rows, outs)
-            return y
-
-        return Plan(run, value_packer(device, places, len(columns)))
+        run = row_runner(problem, device, launch, groups, config["rows"], in_chunks)
+        return Plan(run, value_packer(device, places, len(columns)), any_rank=True)
 
 
 FAMILIES = [GemvSpmm()]

@@ -49,6 +49,8 @@ class Device(ABC):
     torch_device: torch.device
     features: frozenset[str] = frozenset()
     """The instructions that it has beyond those of its `target`."""
+    compiles_in_process = False
+    """Whether the compiler is light enough to run outside the worker, as when a model is unpickled."""
 
     @property
     @abstractmethod

@@ -116,7 +116,7 @@ class RememberedProduct:
                 product = _multiply(original, mask)
             self._known = ((versions, self._watchers[2].look(product)), product)
         if torch.is_grad_enabled() and original.requires_grad:
-            self._watchers[0].expects_write = True
+            self._watchers[0].expect_write(original)
             product = _Product.apply(original, mask, [product])
         found: Tensor = product
         return found

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparta_tune.backends.cpu import recycling_empty
 from sparta_tune.masks import Mask
 from sparta_tune.ops.attention import attention_params
 from sparta_tune.ops.bands import accumulator
@@ -44,8 +45,12 @@ class MaskedAttention(Operator):
         if not q.numel() or not v.numel():
             return [output.zero_() for output in self.fake(*tensors)]
         params = attention_params(q.shape[1], k.shape[1], q.shape[3], v.shape[3])
-        operands = q.contiguous(), *_padded(k, v, key_mask), _contiguous(key_mask), self._scale(q)
-        outputs: Sequence[Tensor] = self.attend(params, len(q), *operands, inference=any(inference))
+        kernel = self.attend.select(params, len(q), q.dtype, q.device, any(inference))
+        if not kernel.any_strides:
+            q, k, v = q.contiguous(), *_padded(k, v, key_mask)
+        outputs: Sequence[Tensor] = kernel.run(
+            recycling_empty, q, k, v, _contiguous(key_mask), self._scale(q)
+        )
         return outputs
 
     def fake(self, *tensors: Any) -> Sequence[Tensor]:

@@ -93,7 +93,7 @@ class Conv2d(Layer):
             weight_grad = weight_grad.to(weight.dtype)
             if self.weight.masks_gradient(weight):
                 weight_grad.masked_fill_(self.weight.dropped(weight.device), 0)
-            self.weight.watcher.expects_write = True
+            self.weight.expect_step(weight_grad)
         return [x_grad, weight_grad, bias_grad]
 
 

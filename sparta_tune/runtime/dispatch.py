@@ -16,7 +16,9 @@ from sparta_tune.backends.cpu import recycling_empty
 from sparta_tune.families import DENSE, Plan, dense_family, families
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Params, Problem, all_ops
+from sparta_tune.runtime.rebuilding import runnable
 from sparta_tune.runtime.saved import require_readable, versioned
+from sparta_tune.runtime.tensors import is_queued
 from sparta_tune.store.winner import Winner
 
 KEEP_MAPS_AFTER = 3
@@ -50,13 +52,14 @@ class Kernel:
         # A plan made under inference mode must still serve a later training step.
         self._make_plan, self._dtype = torch.inference_mode(False)(make_plan), dtype
         plan = self._make_plan()
-        self.run, self.any_rank = plan.run, plan.any_rank
+        self.run, self.any_rank, self.any_strides = plan.run, plan.any_rank, plan.any_strides
         self._pack: Callable[[Tensor], Any] | None = plan.pack
         self._packs = 0
 
     def pack(self, values: Tensor) -> Any:
         pack = self._pack or self._make_plan().pack
-        self._pack = pack if self._packs >= KEEP_MAPS_AFTER else None
+        # On a GPU, making the plan again uploads its maps, which waits and which no capture allows.
+        self._pack = pack if self._packs >= (1 if is_queued(values) else KEEP_MAPS_AFTER) else None
         self._packs += 1
         with torch.inference_mode(False), torch.no_grad():
             return pack(values.to(self._dtype))
@@ -213,8 +216,7 @@ class Slot:
             problem, device = Problem(self.op, self.mask, *sizes), torch.device(saved["device"])
             winner = Winner(**{name: value for name, value in saved["winner"].items() if name in known})
             try:
-                _require_runnable(problem, device, winner)
-                self.bind(problem, device, winner, saved["binary"])
+                self.bind(problem, device, *runnable(problem, device, winner, saved["binary"]))
             except Unavailable as error:
                 warnings.warn(f"a saved model runs dense until it is tuned again: {error}", stacklevel=2)
                 self.earlier.append(winner)
@@ -240,14 +242,3 @@ def _stretched_lead(binding: Binding, problem: Problem) -> float:
     if not winner.tuned_ms or any(problem[n] != value for n, value in tuned.params if n not in op.elastic):
         return 0.0
     return winner.dense_ms / winner.tuned_ms * op.kept_lead(tuned, problem)
-
-
-def _require_runnable(problem: Problem, device: torch.device, winner: Winner) -> None:
-    if winner.family == DENSE:
-        return
-    opened = open_device(device)
-    if obstacle := winner.obstacle(opened):
-        raise Unavailable(obstacle)
-    family = families(problem.op, device.type).get(winner.family)
-    if family is None or not winner.is_current(family, problem, opened):
-        raise Unavailable("its kernels are from another version of sparta_tune")

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from sparta_tune.runtime.dispatch import Kernel, Slot, observers
 from sparta_tune.runtime.operator import Operator
 from sparta_tune.runtime.saved import require_readable, versioned
 from sparta_tune.runtime.storage import Csr, Dense
-from sparta_tune.runtime.tensors import PLAIN, has_memory, is_ordinary
+from sparta_tune.runtime.tensors import PLAIN, has_memory, is_ordinary, is_queued
 from sparta_tune.runtime.weight import SparseWeight
 from sparta_tune.torch_internals import (
     has_storage,
@@ -25,6 +25,7 @@ from sparta_tune.torch_internals import (
     is_transformed,
     is_zero_tensor,
     likeness_test,
+    matmul_precision,
     may_autocast,
     read_address,
 )
@@ -32,6 +33,12 @@ from sparta_tune.torch_internals import (
 _MOST_SHORTCUTS = 64
 _LARGEST_KEPT_DENSE = 1 << 19
 _AUTOCAST_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def _while_tf32_stays(test: Callable[..., bool]) -> Callable[..., bool]:
+    """On a GPU, float32's kernel also depends on torch's setting for TF32."""
+    setting = matmul_precision()
+    return lambda *tensors: matmul_precision() == setting and test(*tensors)
 
 
 class Layer(Operator):
@@ -107,23 +114,17 @@ class Layer(Operator):
         return self.dense(x, self.weight.operand(weight).to(x.dtype), bias)
 
     def _keep_shortcut(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        # On a GPU, float32's kernel also depends on torch's setting for TF32.
-        if (
-            observers
-            or (x.is_cuda and x.dtype is torch.float32)
-            or not (bias is None or bias.is_contiguous())
-        ):
+        if observers or not (bias is None or bias.is_contiguous()):
             return
         (params, rows), tensors = self.sizes(x, weight), (x, weight) if bias is None else (x, weight, bias)
         kernel = self.slot.select(params, rows, x.dtype, x.device, True)
         if not (kernel.is_dense and self.compressed) or self._keeps_dense():
             if len(self.slot.shortcuts) >= _MOST_SHORTCUTS:
                 self.slot.shortcuts.clear()
-            self.slot.shortcuts[x.shape, x.dtype, x.is_cpu, bias is None] = (
-                likeness_test(*tensors),
-                kernel,
-                params,
-            )
+            test = likeness_test(*tensors)
+            if is_queued(x) and x.dtype is torch.float32:
+                test = _while_tf32_stays(test)
+            self.slot.shortcuts[x.shape, x.dtype, x.is_cpu, bias is None] = test, kernel, params
 
     def _keeps_dense(self) -> bool:
         """Whether this is a small, tuned CSR layer: rebuilding its weight takes longer than the product."""

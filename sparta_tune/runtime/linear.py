@@ -115,7 +115,7 @@ class Linear(Layer):
         if storage.in_place:
             return stored_gradient(BitmapMask.of(sparse.mask), grad, x, weight.dtype)
         masked, kernel = sparse.masks_gradient(weight), self.weight_grad.select((), len(x), x.dtype, x.device)
-        sparse.watcher.expects_write = True
+        sparse.expect_step(grad)
         if not isinstance(storage, Dense) or (masked and not kernel.is_dense):
             return sparse.scattered(kernel.run(recycling_empty, grad, x), weight)
         own = (x.T @ grad if storage.transposed else grad.T @ x).to(weight.dtype)

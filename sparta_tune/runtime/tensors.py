@@ -55,6 +55,11 @@ def is_computed(tensor: Tensor) -> bool:
     return node is not None and not hasattr(node, "variable")
 
 
+def is_queued(tensor: Tensor) -> bool:
+    """Whether work on `tensor` runs later, on a GPU, so that reading a result means waiting for it."""
+    return tensor.is_cuda
+
+
 def is_capturing(tensor: Tensor) -> bool:
     """Whether work on `tensor` is being recorded into a CUDA graph, and not run."""
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    return is_queued(tensor) and torch.cuda.is_current_stream_capturing()

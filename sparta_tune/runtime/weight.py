@@ -10,13 +10,22 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling, is_exporting
 
 from sparta_tune.masks import Mask
+from sparta_tune.runtime import steps
 from sparta_tune.runtime.dense_forms import Whole
 from sparta_tune.runtime.dispatch import KEEP_MAPS_AFTER, Kernel
 from sparta_tune.runtime.saved import require_readable, versioned
 from sparta_tune.runtime.storage import Bitmap, Dense, Storage
-from sparta_tune.runtime.tensors import has_memory, is_capturing, is_computed, is_ordinary, nonzeros
+from sparta_tune.runtime.tensors import (
+    has_memory,
+    is_capturing,
+    is_computed,
+    is_ordinary,
+    is_queued,
+    nonzeros,
+)
 from sparta_tune.runtime.writes import Watcher
 from sparta_tune.torch_internals import (
+    assert_async,
     has_storage,
     identity,
     is_tracing,
@@ -34,6 +43,8 @@ class _Derived:
 
     token: object = None
     conforms: bool | None = None
+    presumed: bool | None = None
+    """What `conforms` was before the optimizer's step that made this state, if that step keeps zeros."""
     packed: dict[Kernel, Any] = field(default_factory=dict)
     masked: Tensor | None = None
     """A copy that is zero outside an imposed mask, where the parameter is not."""
@@ -57,6 +68,8 @@ class SparseWeight:
         """Set where other code computes the parameter, and may learn from the gradient of pruned entries."""
         self.watcher = Watcher()
         self._derived, self._changes = _Derived(), -1
+        self.parameter_id, self._has_conformed = 0, True
+        self._before_step: bool | None = None
         self._should_warn: bool | None = None if imposed else True
         """About non-zeros outside the mask. None until an imposed mask has met a parameter that has none."""
         self._maps: dict[tuple[Any, torch.device], Tensor | None] = {}
@@ -70,13 +83,33 @@ class SparseWeight:
         token, derived = self.watcher.look(tensor), self._derived
         if derived.token is not token:
             derived = self._derived = _Derived(token)
-            self._changes += 1
+            self._changes, self.parameter_id = self._changes + 1, id(tensor)
         return derived
 
     def forget(self) -> None:
         """Drop all that was derived, so that the next call reads the parameter again."""
         self.watcher.forget()
         self._derived, self._maps = _Derived(), {}
+
+    # Training
+
+    def expect_step(self, grad: Tensor) -> None:
+        """For a backward pass that computes the parameter's gradient."""
+        self.watcher.expect_write(grad)
+        if is_queued(grad):
+            steps.follow(self)
+            if self.has_dropped:
+                self.dropped(grad.device)  # now, since a capture cannot upload it
+
+    def before_step(self, parameter: Tensor) -> None:
+        derived = self._now(parameter)
+        self._before_step = derived.presumed if derived.conforms is None else derived.conforms
+
+    def after_step(self, parameter: Tensor, keeps_zeros: bool) -> None:
+        self.watcher.forget()
+        self.watcher.expects_write = True
+        self._now(parameter).presumed = self._before_step if keeps_zeros else None
+        self._before_step = None
 
     # For kernels
 
@@ -89,7 +122,7 @@ class SparseWeight:
         if packed is None and (self.imposed or derived.conforms is not False) and has_memory(tensor):
             values = self._values(tensor, kernel.transposed)
             has_nothing_to_tell = self.imposed and not self._should_warn and self._changes > 0
-            if has_nothing_to_tell or self.conforms(tensor, values) or self.imposed:
+            if has_nothing_to_tell or self._holds(tensor, values) or self.imposed:
                 packed = kernel.pack(values)
                 if not is_capturing(tensor):  # until the graph is replayed, it would hold no values
                     derived.packed[kernel] = packed
@@ -123,7 +156,7 @@ class SparseWeight:
         found = self.storage.positions(self.mask, transposed)
         with torch.inference_mode(False):
             at = None if found is None else torch.from_numpy(found).to(device)
-        if self.watcher.expects_write or self._changes >= KEEP_MAPS_AFTER:
+        if self.watcher.expects_write or self.watcher.trains_on_gpu or self._changes >= KEEP_MAPS_AFTER:
             self._maps[transposed, device] = at
         return at
 
@@ -139,17 +172,42 @@ class SparseWeight:
         if derived.conforms is None:
             if not has_memory(tensor):
                 return False
-            if is_capturing(tensor):  # counting would end the capture
-                return not self.imposed and bool(self._should_warn)
             assert isinstance(self.storage, Dense)
-            own = self.storage.own(tensor.detach())
             if ("dropped", tensor.device) in self._maps:
-                derived.conforms = not nonzeros(own.bool().logical_and_(self.dropped(tensor.device)))
+                derived.conforms = not nonzeros(self._outside(tensor))
             else:
                 kept = self._values(tensor, False) if values is None else values
-                derived.conforms = nonzeros(own) == nonzeros(kept)
+                derived.conforms = nonzeros(self.storage.own(tensor.detach())) == nonzeros(kept)
+            self._has_conformed = derived.conforms
             self._warn_once(derived.conforms)
         return derived.conforms
+
+    def _holds(self, tensor: Tensor, values: Tensor | None = None) -> bool:
+        """`conforms`, with no wait for a GPU in a training step or a capture. False is always safe."""
+        if not (is_queued(tensor) and self.has_dropped and tensor.shape == self.shape and has_memory(tensor)):
+            return self.conforms(tensor, values)
+        derived, capturing = self._now(tensor), is_capturing(tensor)
+        if derived.conforms is not None:
+            return derived.conforms
+        if self.imposed:
+            is_training = self.watcher.followed_backward and self._changes > steps.COUNTED_STEPS
+            return not (capturing or is_training) and self.conforms(tensor, values)
+        presumed = self._has_conformed if capturing else derived.presumed
+        if presumed is None:
+            return self.conforms(tensor, values)
+        if presumed:
+            assert_async(
+                self._outside(tensor).any().logical_not_(),
+                "a tuned layer's weight became non-zero where it was pruned, inside an optimizer's step or "
+                "under a CUDA graph; give tune() its mask",
+            )
+        derived.conforms = None if capturing else presumed
+        return presumed
+
+    def _outside(self, tensor: Tensor) -> Tensor:
+        """True at the non-zeros outside the mask."""
+        assert isinstance(self.storage, Dense)
+        return self.storage.own(tensor.detach()).bool().logical_and_(self.dropped(tensor.device))
 
     def _warn_once(self, conforms: bool) -> None:
         if conforms:
@@ -173,7 +231,7 @@ class SparseWeight:
         return found
 
     def masks_gradient(self, tensor: Tensor) -> bool:
-        return self.imposed or (not (self.dense_grad or is_computed(tensor)) and self.conforms(tensor))
+        return self.imposed or (not (self.dense_grad or is_computed(tensor)) and self._holds(tensor))
 
     # For plain torch
 
@@ -181,14 +239,14 @@ class SparseWeight:
         """Whether a dense kernel that reads the parameter itself gives the right values."""
         if not self.imposed:
             return True
-        return not (is_compiling() or is_transformed()) and has_memory(tensor) and self.conforms(tensor)
+        return not (is_compiling() or is_transformed()) and has_memory(tensor) and self._holds(tensor)
 
     def current(self, tensor: Tensor) -> Tensor:
         """The weight's part of the parameter under the mask, outside autograd."""
         if not isinstance(self.storage, Dense):
             return tensor
         own = self.storage.own(tensor.detach())
-        if not self.imposed or self.conforms(tensor):
+        if not self.imposed or self._holds(tensor):
             return own
         derived = self._now(tensor)
         if (masked := derived.masked) is None:
@@ -217,7 +275,7 @@ class SparseWeight:
         return own.T if storage.transposed else own
 
     def _masked(self, storage: Dense, tensor: Tensor, learns: bool, derived: _Derived) -> Tensor:
-        if not (derived.conforms or self.conforms(tensor)):
+        if not (derived.conforms or self._holds(tensor)):
             if not self.imposed:
                 return storage.own(tensor)
             self._require_shape(tensor)
@@ -280,5 +338,5 @@ class _MaskedGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        ctx.weight.watcher.expects_write = True
+        ctx.weight.expect_step(grad)
         return torch.where(ctx.weight.dropped(grad.device), 0, grad), None, None

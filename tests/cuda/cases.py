@@ -23,6 +23,11 @@ FAMILIES = {
     if isinstance(family, CudaFamily)
 }
 DTYPES = (torch.bfloat16, torch.float32, torch.float16)
+LOCAL_ARRAY = """extern "C" __global__ void kernel(int* data) {
+  int held[64];
+  for (int i = 0; i < 64; ++i) held[data[i]] = i;
+  data[0] = held[data[64]];
+}"""
 
 
 def problems(family, dtype, device):

@@ -10,6 +10,7 @@ import functools
 import platform
 import re
 import shutil
+import struct
 import subprocess
 import tempfile
 import threading
@@ -20,8 +21,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from sparta_tune.backends.cuda import CudaDevice, Gpu, Launch, Module, Resident
+from sparta_tune.backends.cuda import CudaDevice, Gpu, Module, Resident
 from sparta_tune.backends.cuda.driver import Context
+from sparta_tune.runtime.tensors import span
+from sparta_tune.torch_internals import read_address
 
 driver = pytest.importorskip("cuda.bindings.driver", reason="the cuda extra is not installed")
 
@@ -95,9 +98,18 @@ class Launched:
     values: tuple
 
 
+def kind_of(argument):
+    return {int: "i", float: "d"}.get(type(argument), "p")
+
+
+def extent(tensor):
+    start, stop = span(tensor)
+    return stop - start if tensor.numel() else 0
+
+
 class _PerThread(threading.local):
     def __init__(self):
-        self.contexts, self.tensors = [], []
+        self.contexts, self.arguments = [], []
 
 
 @dataclass
@@ -111,6 +123,7 @@ class FakeDriver:
     launches: list = field(default_factory=list)
     thread: _PerThread = field(default_factory=_PerThread)
 
+    CUstream = driver.CUstream
     CUdevice_attribute = driver.CUdevice_attribute
     CUfunction_attribute = driver.CUfunction_attribute
 
@@ -178,7 +191,7 @@ class FakeDriver:
         return (OK,)
 
     def cuLaunchKernel(self, function, *arguments):
-        *shape, shared_bytes, stream, (values, types), extra = arguments
+        *shape, shared_bytes, stream, pointers, extra = arguments
         assert all(type(size) is int for size in (*shape, shared_bytes)) and extra == 0
         grid, block = tuple(shape[:3]), tuple(shape[3:])
         if self.sticky:
@@ -188,25 +201,23 @@ class FakeDriver:
         if not (0 < grid[0] < 2**31 and 0 < block[0] <= 1024 and shared_bytes <= function.shared_limit):
             return (Status.CUDA_ERROR_INVALID_VALUE,)
         assert grid[1:] == block[1:] == (1, 1) and block[0] % 32 == 0
-        self.launches = [
-            *self.launches[-99:],
-            Launched(function.name, grid, block, shared_bytes, stream, values),
-        ]
-        self._run(function, grid[0], block[0], shared_bytes, values, types)
-        return (OK,)
-
-    def _run(self, function, blocks, threads, shared_bytes, values, types):
         describe = getattr(function.library, f"{function.name}_kinds")
         describe.restype = ctypes.c_char_p
-        kinds, tensors = describe().decode(), self.thread.tensors
-        assert len(kinds) == len(values), f"{function.name} takes {len(kinds)} arguments, got {len(values)}"
-        pointers = {0, *(tensor.data_ptr() for tensor in tensors)}
-        for at, (kind, value, ctype) in enumerate(zip(kinds, values, types, strict=True)):
-            matches = {"p": value in pointers, "i": not value or value not in pointers, "d": True}[kind]
-            assert matches and (ctype is ctypes.c_double) == (kind == "d"), f"{function.name}: argument {at}"
-        words = b"".join(bytes(ctype(value)) for value, ctype in zip(values, types, strict=True))
-        assert all(tensor.is_contiguous() for tensor in tensors)
-        edges = [t.data_ptr() + offset for t in tensors for offset in (0, t.nbytes)]
+        kinds, given = describe().decode(), self.thread.arguments
+        assert kinds == "i" + "".join(map(kind_of, given)), f"{function.name} takes {kinds}"
+        places = (ctypes.c_void_p * len(kinds)).from_address(pointers)
+        words = b"".join(ctypes.string_at(place, 8) for place in places)
+        values = struct.unpack(kinds.replace("p", "q").replace("i", "q"), words)
+        self.launches = [
+            *self.launches[-99:],
+            Launched(function.name, grid, block, shared_bytes, int(stream), values),
+        ]
+        self._run(function, grid[0], block[0], shared_bytes, words)
+        return (OK,)
+
+    def _run(self, function, blocks, threads, shared_bytes, words):
+        tensors = [a for a in self.thread.arguments if isinstance(a, torch.Tensor)]
+        edges = [read_address(t) + offset for t in tensors for offset in (0, extent(t))]
         call = getattr(function.library, f"{function.name}_call")
         with ONE_LAUNCH:
             bounds = (ctypes.c_size_t * len(edges))(*edges)
@@ -230,23 +241,20 @@ class FakeStreams:
         self.shared.append((tensor.data_ptr(), home, self.now))
 
 
-class BoundedLaunch(Launch):
-    """Tells the fake driver, which is passed only addresses, where each tensor ends."""
-
-    def __call__(self, blocks, *arguments):
-        held = [a._tensor if isinstance(a, Resident) else a for a in arguments]
-        self._context.api.thread.tensors = [a for a in held if isinstance(a, torch.Tensor)]
-        try:
-            super().__call__(blocks, *arguments)
-        finally:
-            self._context.api.thread.tensors = []
-
-
 class BoundedModule(Module):
-    def launcher(self, name, threads, shared_bytes=0):
-        launch = super().launcher(name, threads, shared_bytes)
-        launch.__class__ = BoundedLaunch
-        return launch
+    """Tells the fake driver, which is passed only words, what each is and where each tensor ends."""
+
+    def launcher(self, name, threads, shared_bytes=0, fixed=()):
+        launch, thread = super().launcher(name, threads, shared_bytes, fixed), self.context.api.thread
+
+        def bounded(blocks, *arguments):
+            thread.arguments = [a._tensor if isinstance(a, Resident) else a for a in (*fixed, *arguments)]
+            try:
+                launch(blocks, *arguments)
+            finally:
+                thread.arguments = []
+
+        return bounded
 
 
 class EmulatedDevice(CudaDevice):

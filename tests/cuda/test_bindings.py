@@ -20,7 +20,7 @@ assert [context.is_capturing(stream) for stream in (5, 6)] == [False, True]
 streams = types.SimpleNamespace(handle=iter([0, 1 << 40]).__next__)
 device = CudaDevice(torch.device("cpu"), Gpu("stub", 90, 1, 99000, 1), context, streams)
 kernel = device.load(b"cubin").launcher("kernel", 64, 512)
-tensor = types.SimpleNamespace(data_ptr=lambda: 1 << 46)
+tensor = 1 << 46
 kernel(3, tensor, None, -5, 0.25)
 with context.entered():
     assert context.is_current()

@@ -9,18 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from sparta_tune.backends import Source
+from sparta_tune.backends import Source, Unavailable
 from sparta_tune.backends.cuda import CudaDevice, nvrtc
 from sparta_tune.masks import Mask
 from sparta_tune.ops.attention import attention_params
-from tests.cuda.cases import FAMILIES, default_config, large_problem
+from tests.cuda.cases import FAMILIES, LOCAL_ARRAY, default_config, large_problem
 from tests.cuda.emulator import A10, A100, H100, EmulatedDevice
-
-LOCAL_ARRAY = """extern "C" __global__ void kernel(int* data) {
-  int held[64];
-  for (int i = 0; i < 64; ++i) held[data[i]] = i;
-  data[0] = held[data[64]];
-}"""
 
 
 @functools.cache
@@ -92,3 +86,26 @@ def test_finding_the_families_imports_no_compiler_and_no_driver():
         "from sparta_tune.families import families; assert 'block' in families('spmm', 'cuda')"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_guard_against_spills_does_not_pass_what_it_cannot_see(monkeypatch):
+    """With a driver, NVRTC 12.9 and later would answer from a cache, with no log."""
+    bindings, given = nvrtc.import_bindings("nvrtc"), []
+    real = bindings.nvrtcCompileProgram
+    monkeypatch.setattr(bindings, "nvrtcCompileProgram", lambda *args: given.extend(args[2]) or real(*args))
+    compiled = nvrtc.compile_cubin(Source(LOCAL_ARRAY), "sm_80")
+    assert (b"--no-cache" in given) == (nvrtc.version() >= (12, 9))
+    monkeypatch.setattr(nvrtc, "compile_cubin", lambda *_: dataclasses.replace(compiled, log=""))
+    with pytest.raises(nvrtc.CompileError, match="did not report"):
+        CudaDevice.compile(EmulatedDevice(), Source(LOCAL_ARRAY))
+
+
+@pytest.mark.parametrize(("built_for", "advice"), [("12.8", "nvrtc-cu12"), ("13.0", "nvidia-cuda-nvrtc==13")])
+def test_a_missing_nvrtc_is_named_for_torchs_cuda(monkeypatch, built_for, advice):
+    def missing():
+        raise RuntimeError("libnvrtc is not found")
+
+    monkeypatch.setattr(nvrtc.import_bindings("nvrtc"), "nvrtcVersion", missing)
+    monkeypatch.setattr(torch.version, "cuda", built_for)
+    with pytest.raises(Unavailable, match=f"cuda-bindings=={built_for[:2]}.*{advice}"):
+        nvrtc.version()

@@ -1,18 +1,32 @@
 """`pytest -m gpu`: the conformance cases and whole modules, on a real GPU."""
 
 import contextlib
+import time
 
 import pytest
 import torch
+from torch.nn.functional import linear
 
-from sparta_tune.backends import Unavailable, open_device
+import sparta_tune
+from sparta_tune.backends import Source, Unavailable, open_device
 from sparta_tune.backends.cuda.nvrtc import CompileError
 from sparta_tune.families import families
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Problem, all_ops, mismatch
+from sparta_tune.runtime.steps import COUNTED_STEPS
+from sparta_tune.runtime.writes import Watcher
+from sparta_tune.tuning import playoff
 from tests.conformance.harness import check, kernel_for, problems
 from tests.cuda import scenarios
-from tests.cuda.cases import DTYPES, FAMILIES, covering, default_config, large_problem, misaligned
+from tests.cuda.cases import (
+    DTYPES,
+    FAMILIES,
+    LOCAL_ARRAY,
+    covering,
+    default_config,
+    large_problem,
+    misaligned,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -36,11 +50,25 @@ def test_conformance(device, name):
             check(family, problem, default_config(family, problem, device), device)
 
 
+@pytest.mark.parametrize("name", FAMILIES)
+def test_first_config(device, name):
+    """Short enough for compute-sanitizer."""
+    family = FAMILIES[name]
+    problem = large_problem(family)
+    check(family, problem, default_config(family, problem, device), device, rows=(3,))
+
+
+def test_the_second_compilation_still_reports_spills(device):
+    for _ in range(2):
+        with pytest.raises(CompileError, match="over the register limit"):
+            device.compile(Source(LOCAL_ARRAY))
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("op", all_ops())
 def test_plain_torch_families(device, op, dtype):
     for family in families(op, "cuda").values():
-        for problem in problems(op, dtype) if family not in FAMILIES.values() else []:
+        for problem in problems(op, dtype) if ".aten." in family.__module__ else []:
             for config in family.configs(problem, device):
                 check(family, problem, config, device, edit=misaligned)
 
@@ -104,8 +132,123 @@ def test_second_device(device):
 def test_timing_uses_the_gpu(device):
     x = torch.zeros(1 << 26, device=device.torch_device)
     assert all(ms > 0 for ms in device.time(x.neg_, 3))
+    short = x[:8]
+
+    def slow_to_queue():
+        until = time.perf_counter() + 5e-5
+        while time.perf_counter() < until:
+            pass
+        short.neg_()
+
+    assert min(device.time(slow_to_queue, 20)) < 0.05
 
 
 @pytest.mark.parametrize("scenario", scenarios.ALL)
 def test_tuned_modules(device, scenario):
     scenario(device.torch_device, 1024, max_trials=3)
+
+
+@pytest.fixture
+def tuned(device, monkeypatch):
+    """`tuned(given)` is a layer whose kernels are bound however slow they are, and its input."""
+    monkeypatch.setattr(playoff.Look, "pays", True)
+
+    def make(given=False):
+        layer, keep = scenarios.pruned_linear(device.torch_device, 512)
+        x = torch.randn(64, 512, device=device.torch_device, dtype=scenarios.DTYPE, requires_grad=True)
+        masks = {"": keep} if given else None
+        report = sparta_tune.tune(layer, x, masks=masks, backward=True, algo="grid", max_trials=2)
+        assert report.layers[0].kernel != "dense"
+        return layer, x
+
+    return make
+
+
+def check_forward(layer, x, call=None):
+    with torch.no_grad():
+        found = (call or layer)(x)
+        scenarios.assert_close(found, linear(x.double(), layer.weight.double(), layer.bias.double()))
+
+
+def trainer(layer, x):
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.01)
+
+    def step():
+        optimizer.zero_grad()
+        x.grad = None
+        layer(x).float().square().sum(1).mean().backward()
+        optimizer.step()
+
+    return step
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_a_training_step_does_not_wait(tuned, given):
+    layer, x = tuned(given)
+    step = trainer(layer, x)
+    for _ in range(COUNTED_STEPS + 1):
+        step()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step()
+        step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    check_forward(layer, x)
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_torchs_recipe_captures_the_fourth_step_and_validation_follows(tuned, given):
+    layer, x = tuned(given)
+    step, side, graph = trainer(layer, x), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(3):
+            step()
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph):
+        step()
+    for _ in range(2):
+        with torch.no_grad():
+            layer.weight.mul_(-1.5)
+            own = layer.weight.double()
+            expected = 2 / len(x) * linear(x.double(), own, layer.bias.double()) @ own
+        graph.replay()
+        scenarios.assert_close(x.grad, expected)
+        check_forward(layer, x)
+        for _ in range(30):
+            graph.replay()
+        check_forward(layer, x)
+
+
+def test_reduce_overhead_follows_new_weights(tuned):
+    layer, x = tuned()
+    compiled = torch.compile(layer, mode="reduce-overhead")
+    for _ in range(4):
+        check_forward(layer, x.detach(), compiled)
+        with torch.no_grad():
+            layer.weight.mul_(-1.5)
+
+
+def test_a_write_through_data_is_seen_and_leaves_the_weight_where_it_is(device):
+    watcher, weight = Watcher(), torch.nn.Parameter(torch.ones(64, device=device.torch_device))
+    address = weight.data_ptr()
+    token = watcher.look(weight)
+    assert watcher.look(weight) is token
+    weight.data.mul_(2)
+    assert watcher.look(weight) is not token
+    assert weight.data_ptr() == address
+
+
+def test_a_watched_weight_is_not_reused_under_a_stream_that_reads_it(device):
+    weight, side = torch.nn.Parameter(torch.ones(1 << 20, device=device.torch_device)), torch.cuda.Stream()
+    Watcher().look(weight)
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(100_000_000)
+        total = weight.detach().sum()
+    weight.record_stream(side)
+    del weight
+    torch.zeros(1 << 20, device=device.torch_device)
+    torch.cuda.synchronize()
+    assert total.item() == 1 << 20

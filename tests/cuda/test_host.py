@@ -7,13 +7,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.functional import pad
 
 from sparta_tune.backends.cuda import launch
 from sparta_tune.masks import Mask
-from sparta_tune.ops import Problem
+from sparta_tune.ops import Problem, all_ops, mismatch
 from sparta_tune.ops.attention import attention_params
 from sparta_tune.ops.softmax import softmax_params
-from tests.conformance.harness import check
+from tests.conformance.harness import check, kernel_for, nan_empty
 from tests.cuda.cases import FAMILIES, config_like, covering, default_config, large_problem, misaligned
 from tests.cuda.emulator import EmulatedDevice, host_binary, machine, needs_compiler
 
@@ -129,3 +130,35 @@ def test_attention_with_more_heads_than_one_group_of_blocks(name):
     family = FAMILIES[name]
     problem = Problem(family.op, Mask.sliding_window(20, 3), torch.float16, 7, attention_params(6, 3, 16, 16))
     check(family, problem, config_like(family, problem, DEVICE), DEVICE)
+
+
+@pytest.mark.parametrize("dims", [(16, 16), (24, 40)])
+@pytest.mark.parametrize("name", named("attention-"))
+def test_attention_reads_a_projection_in_place_and_never_its_padding(name, dims):
+    family, mask = FAMILIES[name], Mask.causal((70, 75), offset=40)
+    problem = Problem("attention", mask, torch.float16, 2, attention_params(4, 2, *dims))
+    config, op = config_like(family, problem, DEVICE), all_ops()["attention"]
+    plan = family.plan(problem, config, DEVICE, kernel_for(DEVICE, family.source(problem, config, DEVICE)))
+    *tensors, key_mask, scale = operands = op.sample(problem, torch.Generator())
+    expected = op.reference(problem, operands)
+    tensors[1:] = (t.masked_fill(~key_mask[:, None, :, None], torch.nan) for t in tensors[1:])
+    # Each is a slice of a wider projection, in which heads vary faster than tokens.
+    views = [pad(t.transpose(1, 2), (8, 16), value=torch.nan).contiguous() for t in tensors]
+    views = [t[..., 8:-16].transpose(1, 2) for t in views]
+    assert mismatch(problem, plan.run(nan_empty, *views, key_mask, scale), expected) is None
+    assert {t.data_ptr() for t in views} <= set(DEVICE.api.launches[-1].values)
+
+
+@pytest.mark.parametrize("growth", [0.02, 0.3, -0.3])
+def test_attention_whose_scores_drift_by_less_or_more_than_the_headroom(growth):
+    family = FAMILIES["attention-block"]
+    problem = Problem(
+        "attention", Mask(torch.ones(20, 300)), torch.float16, 1, attention_params(1, 1, 16, 16)
+    )
+
+    def edit(operands):
+        q, k, v, key_mask, scale = operands
+        q[..., 0], k[..., 0] = 1 / scale, growth * torch.arange(300)
+        return q, k, v, key_mask, scale
+
+    check(family, problem, config_like(family, problem, DEVICE), DEVICE, edit=edit)

@@ -49,7 +49,7 @@ def test_geometry_arguments_and_stream(device):
     assert (launched.name, launched.grid, launched.block) == ("product_block", (4, 1, 1), (128, 1, 1))
     assert launched.shared_bytes == 64 << 10  # Past the 48 KB that a kernel gets without asking.
     assert launched.values[0] == 0
-    assert launched.values[-4:] == (0, y.data_ptr(), 200, 130)
+    assert launched.values[-3:] == (0, y.data_ptr(), 200)
     assert launched.stream == 1  # CU_STREAM_LEGACY
 
 
@@ -61,7 +61,7 @@ def test_a_side_stream_waits_once_for_what_was_packed_on_another(device):
     layer()
     layer()
     assert [launched.stream for launched in device.api.launches] == [1, 77, 77]
-    panels, columns, _, weights = device.api.launches[-1].values[1:5]
+    _, panels, columns, *_, weights = device.api.launches[-1].values[:-4]
     assert device.streams.shared == [(address, 0, 77) for address in (panels, columns, weights)]
 
 
@@ -111,7 +111,9 @@ def test_a_binary_is_loaded_once_and_without_nvrtc(device, monkeypatch):
 
 def test_errors_name_the_call_and_the_cause(device):
     module = Layer(device).module
-    with pytest.raises(CudaError, match="cuModuleLoadData failed with CUDA_ERROR_INVALID_IMAGE"):
+    with pytest.raises(
+        Unavailable, match=r"cuModuleLoadData failed with CUDA_ERROR_INVALID_IMAGE.*force=True"
+    ):
         device.load(b"not a cubin")
     with pytest.raises(CudaError, match="cuModuleGetFunction failed with CUDA_ERROR_NOT_FOUND"):
         module.launcher("missing", 32)
@@ -133,17 +135,17 @@ def test_a_fault_leaves_the_device_unhealthy(device):
     assert not device.healthy()
 
 
-@pytest.mark.parametrize(("gpu_ms", "expected"), [(7.0, 7.0), (0.5, 2.0)])
-def test_timing_flushes_first_and_counts_the_slower_of_gpu_and_python(device, monkeypatch, gpu_ms, expected):
-    log, clock = [], iter(range(0, 100, 2))
-    event = types.SimpleNamespace(record=lambda: log.append("event"), elapsed_time=lambda end: gpu_ms)
+@pytest.mark.parametrize(("queued_ms", "flushes"), [(0.002, 2), (0.03, 7)])
+def test_timing_is_the_gpus_and_the_flush_outlasts_the_queueing(device, monkeypatch, queued_ms, flushes):
+    log, clock = [], iter([0, queued_ms / 1e3])
+    event = types.SimpleNamespace(record=lambda: log.append("event"), elapsed_time=lambda end: 0.001)
     monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: event)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: log.append("wait"))
     monkeypatch.setattr(torch.Tensor, "sum", lambda tensor: log.append(tensor.nbytes))
-    monkeypatch.setattr(cuda.device, "time", types.SimpleNamespace(perf_counter=lambda: next(clock) / 1e3))
-    assert CudaDevice.time(device, lambda: log.append("call"), 2) == pytest.approx([expected] * 2)
-    assert log == ["call", *[2 * H100.l2_bytes, "event", "call", "event"] * 2, "wait"]
+    monkeypatch.setattr(cuda.device, "time", types.SimpleNamespace(perf_counter=clock.__next__))
+    assert CudaDevice.time(device, lambda: log.append("call"), 2) == [0.001] * 2
+    assert log == ["call", *[*[2 * H100.l2_bytes] * flushes, "event", "call", "event"] * 2, "wait"]
 
 
 @pytest.fixture
@@ -178,6 +180,13 @@ def test_what_is_missing_is_named(two_gpus, monkeypatch):
         patch.setattr(cuda, "import_bindings", import_bindings)
         patch.setitem(sys.modules, "cuda.bindings.driver", None)
         open_device("cuda")
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(Unavailable, match=r"==12\.\*' nvidia-cuda-nvrtc-cu12$"),
+    ):
+        patch.setattr(nvrtc, "version", lambda: (13, 0))
+        two_gpus.version = 12080
+        open_device("cuda").compiler()
     two_gpus.version = 11080
     with pytest.raises(Unavailable, match="the driver runs CUDA 11"):
         open_device("cuda").compiler()

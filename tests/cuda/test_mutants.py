@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sparta_tune.backends import Source
-from sparta_tune.kernels.cuda import block
+from sparta_tune.kernels.cuda import rows
 from tests.conformance.harness import check
 from tests.cuda.cases import FAMILIES, config_like, large_problem, misaligned
 from tests.cuda.emulator import EmulatedDevice, KernelFault, host_binary, needs_compiler
@@ -72,7 +72,7 @@ def test_the_families_left_out_above_have_no_barrier():
             "(source >= 0 ? 999 : 0)",
             "global memory access out",
         ),
-        ("spmm-block", "if (column < live_outs) sum", "sum", "global memory access out"),
+        ("spmm-block", "bias && column < live_outs ?", "bias ?", "global memory access out"),
         ("spmm-block", "cp_async_wait<STAGES - 2>", "cp_async_wait<STAGES - 1>", "cp.async"),
         ("spmm-block", "chunk ^ row / (8 / SWIZZLE) % SWIZZLE", "chunk", "bank conflict"),
         ("spmm-block", "if (stride % VEC == 0)", "if (true)", "misaligned"),
@@ -83,7 +83,7 @@ def test_the_families_left_out_above_have_no_barrier():
         ("sddmm-block", "top < rows - row && chunk * VEC < columns;", "true;", "global memory access out"),
         ("sddmm-gather", "first + e < nnz ? first + e : nnz - 1", "first + e", "global memory access out"),
         ("softmax-block", "item < items ? spans[row % height] : Span{}", "spans[row % height]", "access out"),
-        ("attention-block", "source[pass] >= 0 && ", "", "global memory access out"),
+        ("attention-block", "rows.source[pass] >= 0 && ", "", "global memory access out"),
         ("attention-gather", "if (head >= items * heads) return;", "", "global memory access out"),
         (
             "attention-gather",
@@ -103,6 +103,6 @@ def test_a_broken_kernel_is_caught(name, sound, broken, fault):
 def test_a_misaligned_operand_is_caught_unless_the_launch_code_copies_it(monkeypatch):
     family, problem, config, _ = sound_case("spmm-block")
     check(family, problem, config, DEVICE, edit=misaligned)
-    monkeypatch.setattr(block, "chunked", lambda x: x)
+    monkeypatch.setattr(rows, "chunked", lambda x: x)
     with pytest.raises(KernelFault, match="misaligned"):
         check(family, problem, config, DEVICE, edit=misaligned)

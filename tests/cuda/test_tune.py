@@ -1,43 +1,24 @@
 """`tune` with the CUDA families: search, cache, binding, packing and both passes, on the emulated GPU."""
 
+import pickle
+from dataclasses import replace
+
 import pytest
 import torch
 
 import sparta_tune
 from benchmarks import gpu as benchmark
-from sparta_tune import families
 from sparta_tune.backends import Unavailable, cpu
-from sparta_tune.tuning.bench import Bench
-from sparta_tune.tuning.worker import Worker
+from sparta_tune.model.patch import patch_of
+from sparta_tune.runtime import rebuilding
 from tests.cuda import scenarios
-from tests.cuda.emulator import EmulatedDevice, needs_compiler
+from tests.cuda.emulator import needs_compiler
 
 pytestmark = [pytest.mark.cuda_host, needs_compiler]
 
 
-@pytest.fixture
-def device(monkeypatch):
-    """CPU tensors get the emulated GPU and its families, the worker runs in this process, and kernels win."""
-    device, bench, by_folder = EmulatedDevice(), Bench(), families._package_families
-
-    def time(call, repeats):
-        device.api.launches = []
-        call()
-        return [10.0 if device.api.launches else 100.0] * repeats
-
-    def ask(worker, method, *args, limit, deadline):
-        with torch.no_grad():
-            return getattr(bench, method)(*args)
-
-    monkeypatch.setattr(device, "time", time)
-    monkeypatch.setattr(cpu, "open_device", lambda _: device)
-    monkeypatch.setattr(families, "_package_families", lambda kind: by_folder(kind.replace("cpu", "cuda")))
-    monkeypatch.setattr(Worker, "call", ask)
-    return device
-
-
 @pytest.mark.parametrize("scenario", scenarios.ALL)
-def test_tuned_modules_run_cuda_kernels_in_both_passes(device, scenario):
+def test_tuned_modules_run_cuda_kernels_in_both_passes(emulated, scenario):
     report = scenario("cpu", 48, algo="grid", max_trials=4)
     assert {layer.direction for layer in report.layers} == {"forward", "backward"}
     assert {layer.kernel for layer in report.layers} <= {"block", "staged", "gemv", "gather", "elementwise"}
@@ -56,7 +37,7 @@ def test_a_model_keeps_working_where_the_extra_is_missing(monkeypatch):
     assert torch.equal(layer(x), before)
 
 
-def test_the_benchmark_measures_its_workloads(device, cache_dir, monkeypatch):
+def test_the_benchmark_measures_its_workloads(emulated, cache_dir, monkeypatch):
     """At a tiny size, and without the peers that compile."""
     monkeypatch.setattr(benchmark, "LAP", 1)
     for build in benchmark.workloads(torch.device("cpu"), shrink=64):
@@ -72,3 +53,22 @@ def test_the_benchmark_measures_its_workloads(device, cache_dir, monkeypatch):
 def test_the_benchmark_says_when_there_is_no_gpu(capsys):
     benchmark.main()
     assert "Skipped" in capsys.readouterr().out
+
+
+def test_a_pickle_from_other_sources_is_compiled_again_from_its_config(emulated, monkeypatch):
+    layer, _ = scenarios.pruned_linear("cpu", 48)
+    x = torch.randn(4, 48, dtype=scenarios.DTYPE)
+    sparta_tune.tune(layer, x, algo="grid", max_trials=2)
+    slot = patch_of(layer).operators["weight"][0].slot
+    slot.set_bindings(
+        replace(b, winner=replace(b.winner, source="old"), binary=b"old") for b in slot.bindings
+    )
+    expected, saved = layer(x), pickle.dumps(layer)
+    loaded = pickle.loads(saved)
+    emulated.api.launches = []
+    assert torch.equal(loaded(x), expected)
+    assert emulated.api.launches
+
+    monkeypatch.setattr(rebuilding, "mismatch", lambda *_: "an entry is off")
+    with pytest.warns(UserWarning, match="runs dense .* could not be compiled again: an entry is off"):
+        scenarios.assert_close(pickle.loads(saved)(x), expected.double())

@@ -43,7 +43,7 @@ def recycling_empty(shape: Sequence[int], *, dtype: torch.dtype, device: torch.d
     """
     count = math.prod(shape)
     if not _LEAST_RECYCLED <= count * dtype.itemsize <= _MOST_RECYCLED or device != _CPU:
-        return torch.empty(shape, dtype=dtype, device=device)
+        return torch.empty(size=shape, dtype=dtype, device=device)  # torch parses it faster by name
     flat = _free_output(count, dtype)
     if flat is None:
         _kept.output = None  # first, so that its memory can be used

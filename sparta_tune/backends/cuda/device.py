@@ -1,5 +1,6 @@
 """One GPU, as the tuner and the kernel families see it."""
 
+import math
 import time
 from collections.abc import Callable
 
@@ -9,16 +10,25 @@ from torch import Tensor
 
 from sparta_tune.backends.base import Device, Source, Unavailable, Work
 from sparta_tune.backends.cuda import nvrtc
-from sparta_tune.backends.cuda.driver import Context, CudaError
+from sparta_tune.backends.cuda.driver import Context, CudaError, install_for
 from sparta_tune.backends.cuda.gpu import Gpu
 from sparta_tune.backends.cuda.launch import Module, Resident, Streams
 
 _LAUNCH_MS = 0.003
+_OLDEST_CUDA = 12
+_FASTEST_BYTES_PER_MS = 8e9
+"""No GPU's memory is faster, so reading so many bytes keeps any of them busy for a millisecond."""
+_LEAST_FLUSH_BYTES, _MOST_FLUSHES = 64 << 20, 16
+_EVENTS_MS = 0.02
+"""Allowed for Python to record two events."""
+_FOREIGN_BINARY = ("INVALID_IMAGE", "NO_BINARY_FOR_GPU", "UNSUPPORTED_PTX_VERSION")
 _MOST_SPILLED_BYTES = 64
 """A few spilled words stay in L1, and the widest heads of attention cannot avoid them."""
 
 
 class CudaDevice(Device):
+    compiles_in_process = True
+
     def __init__(self, torch_device: torch.device, gpu: Gpu, context: Context, streams: Streams) -> None:
         self.torch_device, self.gpu, self.context, self.streams = torch_device, gpu, context, streams
         self._modules: dict[bytes, Module] = {}
@@ -39,9 +49,9 @@ class CudaDevice(Device):
             raise Unavailable(f"{name} cannot compile for {self.gpu.name} ({self.target}): upgrade it")
         driver = self.context.call("cuDriverGetVersion") // 1000
         if driver < major:
+            other = f", or run {install_for(driver)}" if driver >= _OLDEST_CUDA else ""
             raise Unavailable(
-                f"the driver runs CUDA {driver} and cannot load kernels from {name}: upgrade the driver, "
-                f"or install cuda-bindings {driver}.x and its NVRTC"
+                f"the driver runs CUDA {driver} and cannot load kernels from {name}: upgrade it{other}"
             )
         return name
 
@@ -53,33 +63,43 @@ class CudaDevice(Device):
 
     def load(self, binary: bytes) -> Module:
         if binary not in self._modules:
-            self._modules[binary] = Module(binary, self.context, self.streams, self.gpu.shared_bytes)
+            try:
+                self._modules[binary] = Module(binary, self.context, self.streams, self.gpu.shared_bytes)
+            except CudaError as error:
+                if not str(error).endswith(_FOREIGN_BINARY):
+                    raise
+                raise Unavailable(
+                    f"this driver cannot load a kernel, which may be from a later CUDA ({error}); "
+                    "tune with force=True to compile it here"
+                ) from error
         return self._modules[binary]
 
     def show(self, source: Source) -> str:
         return source.text
 
     def time(self, call: Callable[[], object], repeats: int) -> list[float]:
-        """The longer of the GPU's time, from a cold L2, and the time that Python takes to queue the call.
+        """The GPU's time, from a cold L2: in a model, the other layers have pushed this one's weights out.
 
-        In a model the two overlap, and the other layers have pushed this one's weights out of L2.
+        The flush lasts for longer than Python takes to queue the call, so the GPU never waits between the
+        events, and a kernel that is shorter than its launch is still told from its rivals.
         """
         with torch.cuda.device(self.torch_device):
             # Reading evicts as well as writing does, and leaves no dirty lines for the call to write back.
-            filler = torch.empty(self.gpu.l2_bytes // 2, dtype=torch.float32, device=self.torch_device)
+            size = max(2 * self.gpu.l2_bytes, _LEAST_FLUSH_BYTES)
+            filler = torch.empty(size // 4, dtype=torch.float32, device=self.torch_device)
+            began = time.perf_counter()
             call()  # Wakes the clocks, and leaves its buffers in torch's allocator.
-            laps = []
-            for _ in range(repeats):
-                start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-                filler.sum()
+            cover_ms = 2e3 * (time.perf_counter() - began) + _EVENTS_MS
+            flushes = min(_MOST_FLUSHES, math.ceil(cover_ms * _FASTEST_BYTES_PER_MS / filler.nbytes))
+            laps = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
+            for start, end in laps:
+                for _ in range(flushes):
+                    filler.sum()
                 start.record()
-                began = time.perf_counter()
                 call()
-                queued_ms = 1e3 * (time.perf_counter() - began)
                 end.record()
-                laps.append((start, end, queued_ms))
             torch.cuda.synchronize()
-        return [max(start.elapsed_time(end), queued_ms) for start, end, queued_ms in laps]
+        return [start.elapsed_time(end) for start, end in laps]
 
     def estimate(self, work: Work, dtype: torch.dtype) -> float:
         busy = self.gpu.milliseconds(work.flops / work.efficiency, work.bytes, dtype)

@@ -10,6 +10,12 @@ from sparta_tune.backends.base import Unavailable
 INSTALL = "pip install 'sparta_tune[cuda]'"
 
 
+def install_for(major: int) -> str:
+    """The command that installs the bindings and the NVRTC of one major version of CUDA."""
+    nvrtc = "nvidia-cuda-nvrtc-cu12" if major == 12 else f"'nvidia-cuda-nvrtc=={major}.*'"
+    return f"pip install 'cuda-bindings=={major}.*' {nvrtc}"
+
+
 class CudaError(RuntimeError):
     """The driver refused a call."""
 
@@ -60,4 +66,5 @@ class Context:
             self.api.cuCtxPopCurrent()
 
     def is_capturing(self, stream: int) -> bool:
-        return bool(self.call("cuStreamIsCapturing", stream))
+        """The default stream, 0, cannot be captured."""
+        return stream != 0 and bool(self.call("cuStreamIsCapturing", stream))

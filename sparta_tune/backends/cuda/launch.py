@@ -1,17 +1,23 @@
 """Launching kernels on torch's current stream, and keeping their long-lived operands safe there."""
 
 import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from sparta_tune.backends.cuda.driver import Context, CudaError
+from sparta_tune.torch_internals import raw_stream, read_address
 
 MOST_BLOCKS = 2**31 - 1
+_MOST_PARAMETERS = 48
 _LEGACY_STREAM = 1
 """Torch's default stream by name. As 0 it would follow a setting of `cuda.bindings`."""
-_C_TYPES = {int: ctypes.c_longlong, float: ctypes.c_double}
 
 _IN_GRAPHS: "set[Resident]" = set()
 """A captured graph holds bare addresses, and nothing says when it dies: what it reads is never freed."""
@@ -22,10 +28,8 @@ class Streams:
 
     def __init__(self, index: int) -> None:
         self._index = index
-
-    def handle(self) -> int:
+        self.handle: Callable[[], int] = functools.partial(raw_stream, index)
         """The current stream's driver handle, without the microseconds that a `Stream` object costs."""
-        return torch._C._cuda_getCurrentRawStream(self._index)
 
     def current(self) -> Any:
         return torch.cuda.current_stream(self._index)
@@ -41,79 +45,118 @@ class Resident:
     """A tensor that outlives the call that made it, and so may be read on other streams and by graphs."""
 
     def __init__(self, tensor: Tensor, context: Context, streams: Streams) -> None:
-        self._tensor = tensor
-        self._address = tensor.data_ptr()
+        self._tensor, self.address = tensor, read_address(tensor)
         self._context, self._streams = context, streams
         self._home = streams.current()
-        self._ready_on = {streams.handle()}
+        self.ready_on = {streams.handle()}
 
-    def address_on(self, stream: int) -> int:
-        """The tensor's address, for work that is about to be queued on `stream`, the current one."""
-        # The default stream, 0, cannot be captured. A capture cannot wait for work outside it, and need
-        # not: `torch.cuda.graph` synchronizes the device first.
-        if stream and self._context.is_capturing(stream):
+    def prepare(self, stream: int, capturing: bool) -> None:
+        """Make it safe to read in work that is about to be queued on `stream`, the current one."""
+        # A capture cannot wait for work outside it, and need not: `torch.cuda.graph` synchronizes first.
+        if capturing:
             _IN_GRAPHS.add(self)
-        elif stream not in self._ready_on:
+        elif stream not in self.ready_on:
             self._streams.share(self._tensor, self._home)
-            self._ready_on.add(stream)
-        return self._address
+            self.ready_on.add(stream)
 
     def get(self) -> Tensor:
         """The tensor, for a torch operation on the current stream."""
+        stream = self._streams.handle()
         with self._context.entered():
-            self.address_on(self._streams.handle())
+            self.prepare(stream, self._context.is_capturing(stream))
         return self._tensor
 
 
 Argument = Tensor | Resident | int | float | None
 
 
+class _Parameters(threading.local):
+    """Where a thread lays out a kernel's parameters, which the driver copies before its launch returns."""
+
+    def __init__(self) -> None:
+        words = (ctypes.c_longlong * _MOST_PARAMETERS)()
+        places = (ctypes.addressof(words) + 8 * at for at in range(_MOST_PARAMETERS))
+        self._pointers = (ctypes.c_void_p * _MOST_PARAMETERS)(*places)
+        self.place = memoryview(words).cast("B"), ctypes.addressof(self._pointers)
+
+
+_parameters = _Parameters()
+
+
+def _word(argument: Argument) -> int:
+    if isinstance(argument, float):
+        return int(struct.unpack("q", struct.pack("d", argument))[0])
+    return argument.address if isinstance(argument, Resident) else int(argument or 0)
+
+
 class Launch:
-    """A kernel with its block shape. `launch(blocks, *arguments)` queues it on the current stream.
+    """A kernel with its block shape. `launch.queue(blocks, *arguments)` queues it on the current stream.
 
     Every kernel parameter is a pointer, an `i64` or a `double`. The first, which callers leave out, is the
-    number of the grid's first block, so that work too large for one grid can take several.
+    number of the grid's first block, so that work too large for one grid can take several. Then come the
+    `fixed` ones, which are no bare tensors and are converted only once. A short kernel takes less time than
+    this call does, so it is kept lean.
     """
 
-    def __init__(self, module: "Module", name: str, threads: int, shared_bytes: int) -> None:
-        self._context, self._streams = module.context, module.streams
-        self._function = module.function(name)
+    def __init__(
+        self, module: "Module", name: str, threads: int, shared_bytes: int, fixed: Sequence[Argument]
+    ) -> None:
+        self._context, self._stream = module.context, module.streams.handle
+        self._function, self._launch = module.function(name), module.context.api.cuLaunchKernel
         self._name, self._threads, self._shared_bytes = name, threads, shared_bytes
+        self._residents = [argument for argument in fixed if isinstance(argument, Resident)]
+        self._words = [0, *map(_word, fixed)]
+        self._pack: Callable[..., None] | None = None
+        self._ready_on: dict[int, Any] = {}
+        """The streams that may read the fixed arguments, as the bindings take them."""
 
-    def __call__(self, blocks: int, *arguments: Argument) -> None:
-        if self._context.is_current():
-            self._queue(blocks, arguments)
-        else:
+    def queue(self, blocks: int, *arguments: Any) -> None:
+        if not self._context.is_current():
             with self._context.entered():
-                self._queue(blocks, arguments)
-
-    def _queue(self, blocks: int, arguments: tuple[Argument, ...]) -> None:
-        stream = self._streams.handle()
-        values: list[Any] = [0]
+                return Launch.queue(self, blocks, *arguments)
+        stream = self._stream()
+        capturing = stream != 0 and self._context.is_capturing(stream)
+        handle = self._ready_on.get(stream)
+        if capturing or handle is None:
+            handle = self._prepare(stream, capturing)
+        words = self._words.copy()
         for argument in arguments:
-            if type(argument) in _C_TYPES:
-                values.append(argument)
-            elif type(argument) is Resident:
-                values.append(argument.address_on(stream))
+            kind = type(argument)
+            if kind is Tensor or kind is Parameter:
+                words.append(read_address(argument))
+            elif kind is int:
+                words.append(argument)
+            elif kind is Resident:
+                if capturing or stream not in argument.ready_on:
+                    argument.prepare(stream, capturing)
+                words.append(argument.address)
+            elif argument is None:
+                words.append(0)
             else:
-                values.append(0 if argument is None else argument.data_ptr())  # type: ignore[union-attr]
-        types = tuple(map(_C_TYPES.__getitem__, map(type, values)))
-        for first in range(0, blocks, MOST_BLOCKS):
-            values[0] = first
-            (status,) = self._context.api.cuLaunchKernel(
-                self._function,
-                *(min(MOST_BLOCKS, blocks - first), 1, 1),
-                *(self._threads, 1, 1),
-                self._shared_bytes,
-                stream or _LEGACY_STREAM,
-                (tuple(values), types),
-                0,
-            )
+                words.append(read_address(argument) if isinstance(argument, Tensor) else _word(argument))
+        if self._pack is None:
+            self._pack = struct.Struct(f"{len(words)}q").pack_into
+        memory, pointers = _parameters.place
+        threads, shared = self._threads, self._shared_bytes
+        while blocks > 0:
+            grid = blocks if blocks < MOST_BLOCKS else MOST_BLOCKS
+            self._pack(memory, 0, *words)
+            (status,) = self._launch(self._function, grid, 1, 1, threads, 1, 1, shared, handle, pointers, 0)
             if status:
                 raise CudaError(
-                    f"{self._name} failed to launch with {status.name} ({blocks} blocks of {self._threads} "
-                    f"threads, {self._shared_bytes} bytes of shared memory)"
+                    f"{self._name} failed to launch with {status.name} ({grid} blocks of {threads} "
+                    f"threads, {shared} bytes of shared memory)"
                 )
+            words[0] += grid
+            blocks -= grid
+
+    def _prepare(self, stream: int, capturing: bool) -> Any:
+        for resident in self._residents:
+            resident.prepare(stream, capturing)
+        handle = self._context.api.CUstream(stream or _LEGACY_STREAM)
+        if not capturing:
+            self._ready_on[stream] = handle
+        return handle
 
 
 class Module:
@@ -137,9 +180,12 @@ class Module:
             self._functions[name] = function
         return self._functions[name]
 
-    def launcher(self, name: str, threads: int, shared_bytes: int = 0) -> Launch:
+    def launcher(
+        self, name: str, threads: int, shared_bytes: int = 0, fixed: Sequence[Argument] = ()
+    ) -> Callable[..., None]:
+        """`Launch.queue` for one of the module's kernels."""
         if shared_bytes > self._shared_limit:
             raise ValueError(
                 f"{name} needs {shared_bytes} bytes of shared memory, and the GPU has {self._shared_limit}"
             )
-        return Launch(self, name, threads, shared_bytes)
+        return Launch(self, name, threads, shared_bytes, fixed).queue

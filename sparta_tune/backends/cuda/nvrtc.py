@@ -4,8 +4,10 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from sparta_tune.backends.base import Source, Unavailable
-from sparta_tune.backends.cuda.driver import INSTALL, import_bindings
+from sparta_tune.backends.cuda.driver import import_bindings, install_for
 
 # Warning 177 is for unused constants, which every template has.
 _OPTIONS = ("--std=c++17", "-default-device", "--ptxas-options=-v", "--diag-suppress=177")
@@ -24,7 +26,10 @@ class Compiled:
     @property
     def local_bytes(self) -> int:
         """The largest stack frame, which holds spills and arrays that did not stay in registers."""
-        return max(map(int, re.findall(r"(\d+) bytes stack frame", self.log)), default=0)
+        frames = re.findall(r"(\d+) bytes stack frame", self.log)
+        if not frames:
+            raise CompileError("NVRTC did not report the kernels' stack frames, so they may spill")
+        return max(map(int, frames))
 
 
 def version() -> tuple[int, int]:
@@ -32,7 +37,9 @@ def version() -> tuple[int, int]:
     try:
         major, minor = _checked(nvrtc.nvrtcVersion())
     except RuntimeError as error:
-        raise Unavailable(f"tuning on a GPU needs NVRTC ({INSTALL}): {error}") from error
+        # The bindings load only the NVRTC of their own major version, and torch brings that of its own.
+        advice = install_for(int((torch.version.cuda or "13").partition(".")[0]))
+        raise Unavailable(f"tuning on a GPU needs NVRTC ({advice}): {error}") from error
     return major, minor
 
 
@@ -43,6 +50,8 @@ def capabilities() -> list[int]:
 def compile_cubin(source: Source, target: str) -> Compiled:
     nvrtc = import_bindings("nvrtc")
     options = [f"--gpu-architecture={target}", *_OPTIONS, *source.options]
+    if version() >= (12, 9):
+        options.append("--no-cache")  # A result from the driver's cache comes with no log.
     (program,) = _checked(nvrtc.nvrtcCreateProgram(source.text.encode(), b"kernel.cu", 0, [], []))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])

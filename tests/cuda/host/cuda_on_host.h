@@ -38,6 +38,9 @@ float fast_exp2(float x);
 #define fmaf __builtin_fmaf
 #define fmaxf __builtin_fmaxf
 #define logf __builtin_logf
+#define erff __builtin_erff
+#define __popc __builtin_popcount
+#define __fdividef(a, b) ((a) / (b))
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }

@@ -2,17 +2,24 @@
 #include <cstdio>
 #include <cstring>
 
+#ifdef QUIET
+#define printf(...) 0
+#endif
+
+long launches;
+
 namespace {
 
-thread_local long current;
+thread_local long current, below[8];
+thread_local int depth;
 
 int init(unsigned) { return 0; }
 int device_get(int* device, int index) { return *device = index, 0; }
 int attribute(int* value, int which, int device) { return *value = 1000 * which + device, 0; }
 int retain(long* context, int device) { return *context = 100 + device, 0; }
 int get_current(long* context) { return *context = current, 0; }
-int push(long context) { return current = context, 0; }
-int pop(long* context) { return *context = current, current = 0, 0; }
+int push(long context) { return below[depth++] = current, current = context, 0; }
+int pop(long* context) { return *context = current, current = below[--depth], 0; }
 int synchronize() { return 700; }
 int is_capturing(long stream, int* status) { return *status = stream == 6, 0; }
 int load(long* module, const char* image) {
@@ -33,6 +40,7 @@ int launch(
       "launch %ld in %ld: %u %u %u, %u %u %u, %u, stream %ld, extra %ld: %ld %ld %ld %ld %g\n", function,
       current, gx, gy, gz, bx, by, bz, shared, stream, extra, *words[0], *words[1], *words[2], *words[3],
       *(double*)words[4]);
+  ++launches;
   return 0;
 }
 
