@@ -7,14 +7,17 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    *["cli", "jobs", "model", "checkpoints", "graph", "nn", "runtime", "tuning", "store"],
+    *["cli", "jobs", "calibration", "model", "checkpoints", "graph", "nn", "runtime", "tuning", "store"],
     *["kernels", "families", "backends"],
     *["ops", "sparsify", "masks", "torch_internals", "released_paths"],
 ]
 
 
 def imports(path, top_level=False):
+    """Those that run: a name that a package offers lazily is imported for type checkers only."""
     tree = ast.parse(path.read_text())
+    if path.name == "__init__.py":
+        tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING:")]
     for node in tree.body if top_level else ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)

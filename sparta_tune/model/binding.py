@@ -1,10 +1,10 @@
 """Getting a winner for each of a survey's tasks, and binding it."""
 
-import sys
 from collections.abc import Iterable
 from dataclasses import replace
 
 from sparta_tune.families import DENSE
+from sparta_tune.model.progress import progress_bar
 from sparta_tune.model.survey import Task
 from sparta_tune.tuning import Outcome, Tuner, outgrows_cache
 
@@ -17,26 +17,15 @@ Outcomes = dict[Task, Outcome]
 
 def solve(tuner: Tuner, tasks: list[Task], weight_bytes: int, progress: bool | None) -> Outcomes:
     """Equal problems share a search, the heaviest first. After Ctrl-C, the rest have what was cached."""
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
     distinct = {task.identity: task for task in sorted(tasks, key=lambda task: -task.importance)}
     cold = {task.device: outgrows_cache(weight_bytes, task.device) for task in tasks}
     solved = {}
-    console = Console(file=None if "ipykernel" in sys.modules else sys.stderr)
-    shown = console.is_terminal or console.is_jupyter if progress is None else progress
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-    )
     try:
         for key, task in distinct.items():
             if found := tuner.finished(task.problem, task.device, cold=cold[task.device]):
                 solved[key] = found
         left = [task for key, task in distinct.items() if key not in solved]
-        with Progress(*columns, console=console, disable=not (shown and left), auto_refresh=False) as bar:
+        with progress_bar(progress if left else False, auto_refresh=False) as bar:
             line = bar.add_task("tuning", total=len(left))
             for index, task in enumerate(left):
                 bar.update(line, description=f"tuning {task.name}", refresh=True)

@@ -26,7 +26,9 @@ _PIPELINE = (
 class Sample:
     """Inside `with sample.undisturbed()`, each `sample.run()` starts from the same state."""
 
-    def __init__(self, model: nn.Module, inputs: Any) -> None:
+    def __init__(self, model: nn.Module, inputs: Any, name: str = "sample_inputs") -> None:
+        self.name = name
+        """What errors call the inputs."""
         self.model, self.seconds = require_module(model), 0.0
         """How long the last run took."""
         self.outputs: list[Tensor] = []
@@ -41,7 +43,7 @@ class Sample:
             self._function = inputs
         else:
             raise TypeError(
-                "sample_inputs must be a tensor, a list or tuple of arguments, a mapping of keyword "
+                f"{name} must be a tensor, a list or tuple of arguments, a mapping of keyword "
                 f"arguments or a function that takes the model, not {type(inputs).__name__}{self._hint}"
             )
         self._inputs: Snapshot | None = None
@@ -54,6 +56,17 @@ class Sample:
 
     def run(self) -> list[Tensor]:
         """Copies of the tensors in the model's output."""
+        with self._calling() as output:
+            self.outputs = [leaf.detach().clone() for leaf in tensors_in(output)]
+            return self.outputs
+
+    def call(self) -> Any:
+        """The model's output as it is, with its graph."""
+        with self._calling() as output:
+            return output
+
+    @contextlib.contextmanager
+    def _calling(self) -> Iterator[Any]:
         with contextlib.ExitStack() as stack:
             if self._inputs is None:
                 self._inputs = Snapshot()
@@ -67,14 +80,13 @@ class Sample:
             start = self.clock()
             output = self._function(self.model) if self._function else self.model(*args, **kwargs)
             self.seconds = self.clock() - start
-            self.outputs = [leaf.detach().clone() for leaf in _tensors_in(output)]
-            return self.outputs
+            yield output
 
     def rejection(self, error: Exception) -> ValueError:
         """For an error in the first run."""
         hint = "; they run without gradients, even with backward=True" * ("require grad" in str(error))
         return ValueError(
-            f"the model rejected sample_inputs: {type(error).__name__}: {error}{hint or self._hint}"
+            f"the model rejected {self.name}: {type(error).__name__}: {error}{hint or self._hint}"
         )
 
     def time(self) -> float:
@@ -140,16 +152,16 @@ def _hint(inputs: Any) -> str:
     return ""
 
 
-def _tensors_in(output: Any) -> Iterator[Tensor]:
+def tensors_in(output: Any) -> Iterator[Tensor]:
     if isinstance(output, np.ndarray) and output.dtype in (np.float16, np.float32, np.float64):
         yield torch.from_numpy(output.copy())
     elif isinstance(output, Tensor):
         yield from output.unbind() if output.is_nested else [output] * has_memory(output)
     elif isinstance(output, Mapping | list | tuple):
         for part in output.values() if isinstance(output, Mapping) else output:
-            yield from _tensors_in(part)
+            yield from tensors_in(part)
     elif hasattr(output, "__dataclass_fields__"):
-        yield from _tensors_in([getattr(output, name) for name in output.__dataclass_fields__])
+        yield from tensors_in([getattr(output, name) for name in output.__dataclass_fields__])
 
 
 @contextlib.contextmanager

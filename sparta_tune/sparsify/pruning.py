@@ -1,5 +1,6 @@
-"""`prune`: from a dense model to zeroed weights and their masks."""
+"""Finding the weights to prune, and zeroing them by a mask initialiser."""
 
+import contextlib
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -22,14 +23,43 @@ Address = tuple[torch.device, int]
 
 
 @dataclass(frozen=True, eq=False)
-class _Target:
+class Target:
+    """A weight to prune, under the name of its mask."""
+
     name: str
     module: nn.Module
     weight: torch.Tensor
 
-    @property
-    def stores_inputs_first(self) -> bool:
-        return is_conv1d(self.module) or getattr(self.module, "transposed", False) is True
+    def matrix(self) -> torch.Tensor:
+        """The weight as `(out, in)`, once it is checked."""
+        if nn.parameter.is_lazy(self.weight):
+            raise ValueError("its weight is not initialised: run the model once first")
+        weight = self.weight.detach()
+        if not weight.is_floating_point() or weight.layout != torch.strided:
+            raise ValueError(f"expected a dense floating weight, got {weight.dtype} as {weight.layout}")
+        require_values(weight, "weight")
+        oriented = self._turned(weight)
+        return oriented.flatten(1) if oriented.ndim > 2 else oriented
+
+    def stored(self, matrix: torch.Tensor) -> torch.Tensor:
+        """The inverse of `matrix`."""
+        oriented = matrix.reshape(self._turned(self.weight).shape)
+        return self._turned(oriented.to(self.weight.device)).contiguous()
+
+    def write(self, values: torch.Tensor) -> None:
+        with torch.inference_mode(self.weight.is_inference()), torch.no_grad():
+            self.weight.copy_(values)
+
+    @contextlib.contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise ValueError(f"layer {self.name!r}: {error}") from error
+
+    def _turned(self, tensor: torch.Tensor) -> torch.Tensor:
+        stores_inputs_first = is_conv1d(self.module) or getattr(self.module, "transposed", False) is True
+        return tensor.transpose(0, 1) if stores_inputs_first else tensor
 
 
 def prune(
@@ -41,40 +71,39 @@ def prune(
     types: Types | None = None,
     exclude: str | Iterable[str] = (),
 ) -> dict[str, torch.Tensor]:
-    """Zero weights in place, layer by layer, and return `{name: mask}` for `tune(masks=...)`.
-
-    `types` defaults to `nn.Linear`, Hugging Face's `Conv1D` and `nn.MultiheadAttention`, whose masks are
-    named like `"<name>.in_proj_weight"`. `exclude` takes module names or glob patterns, and covers their
-    children. Weights tied to an embedding or to an excluded layer are left alone. Initialisers see every
-    weight as `(out, in)`, and each mask has its weight's stored shape. On an error, no weight has changed.
-    It warns where most weights are in layers of other types.
-    """
+    """`sparsify.prune`, for the methods that read only the weights."""
     initialiser = make_init_method(method)
     if initialiser is not from_zeros:
         proportion(sparsity, "sparsity")
+    owners = find_targets(model, types, exclude)
+    masks = {
+        owner: mask_of(owner, initialiser, sparsity, score_shaper) for owner in dict.fromkeys(owners.values())
+    }
+    for owner, mask in masks.items():
+        # Not multiplied by the mask, which would turn a dropped infinity into NaN.
+        owner.write(owner.weight.detach().where(mask, owner.weight.new_zeros(())))
+    return {target.name: masks[owner] for target, owner in owners.items()}
 
-    masks: dict[str, torch.Tensor] = {}
-    first_use: dict[Address, _Target] = {}
+
+def find_targets(model: nn.Module, types: Types | None, exclude: str | Iterable[str]) -> dict[Target, Target]:
+    """Each weight to prune, with its owner: the first of the layers that share it."""
+    owners: dict[Target, Target] = {}
+    first_use: dict[Address, Target] = {}
     excluded, protected = _protected(model, [exclude] if isinstance(exclude, str) else list(exclude))
     for target in _targets(model, _classes(types), excluded, protected):
-        first = first_use.setdefault(_address(target.weight), target)
-        if first is target:
-            masks[target.name] = _mask(target, initialiser, sparsity, score_shaper)
-        elif (first.weight.shape, first.weight.stride()) == (target.weight.shape, target.weight.stride()):
-            masks[target.name] = masks[first.name]
-        else:
+        first = owners[target] = first_use.setdefault(_address(target.weight), target)
+        if first is not target and _view(first.weight) != _view(target.weight):
             raise ValueError(
                 f"layers {first.name!r} and {target.name!r} hold different views of one weight, "
                 "so they cannot be pruned apart: exclude them"
             )
-
-    if types is None or not masks:  # whoever names types has chosen to leave the others
+    if types is None or not owners:  # whoever names types has chosen to leave the others
         _warn_if_most_is_left(model, [target.weight for target in first_use.values()], protected)
-    for target in first_use.values():
-        with torch.inference_mode(target.weight.is_inference()), torch.no_grad():
-            # Not multiplied by the mask, which would turn a dropped infinity into NaN.
-            target.weight.copy_(target.weight.where(masks[target.name], target.weight.new_zeros(())))
-    return masks
+    return owners
+
+
+def _view(weight: torch.Tensor) -> tuple[object, ...]:
+    return weight.shape, weight.stride()
 
 
 def _warn_if_most_is_left(model: nn.Module, pruned: list[torch.Tensor], protected: set[Address]) -> None:
@@ -86,12 +115,12 @@ def _warn_if_most_is_left(model: nn.Module, pruned: list[torch.Tensor], protecte
             if not nn.parameter.is_lazy(weight) and weight.ndim > 1 and _address(weight) not in seen:
                 seen.add(_address(weight))
                 left[type(module).__name__] += weight.numel()
-    done = sum(weight.numel() for weight in pruned)
+    done = sum(weight.numel() for weight in pruned if not nn.parameter.is_lazy(weight))
     if left.total() > done:
         warnings.warn(
             f"prune passed over {left.total() / (left.total() + done):.0%} of the model's weights, in "
             f"{', '.join(name for name, _ in left.most_common(3))}: name their types, or exclude them",
-            stacklevel=3,
+            stacklevel=5,
         )
 
 
@@ -138,7 +167,7 @@ def _protected(model: nn.Module, exclude: list[str]) -> tuple[set[nn.Module], se
 
 def _targets(
     model: nn.Module, classes: tuple[type, ...] | None, excluded: set[nn.Module], protected: set[Address]
-) -> Iterator[_Target]:
+) -> Iterator[Target]:
     for name, module in model.named_modules():
         if classes is None:
             wanted = isinstance(module, nn.Linear | nn.MultiheadAttention) or is_conv1d(module)
@@ -159,29 +188,20 @@ def _targets(
                     "computed, make it plain first with torch.nn.utils.prune.remove or "
                     "torch.nn.utils.parametrize.remove_parametrizations, or exclude the layer"
                 )
-            if isinstance(module, nn.Linear) and parameters[field].ndim == 1:
+            is_flat = not nn.parameter.is_lazy(parameters[field]) and parameters[field].ndim == 1
+            if isinstance(module, nn.Linear) and is_flat:
                 raise ValueError(f"layer {name!r} is compressed: prune first, or prune its to_linear()")
             if _address(parameters[field]) not in protected:
-                yield _Target(key, module, parameters[field])
+                yield Target(key, module, parameters[field])
 
 
-def _mask(
-    target: _Target, initialiser: InitMethod, sparsity: Sparsity, shaper: ScoreShaper | None
+def mask_of(
+    target: Target, initialiser: InitMethod, sparsity: Sparsity, shaper: ScoreShaper | None
 ) -> torch.Tensor:
-    try:
-        if nn.parameter.is_lazy(target.weight):
-            raise ValueError("its weight is not initialised: run the model once first")
-        weight = target.weight.detach()
-        if not weight.is_floating_point() or weight.layout != torch.strided:
-            raise ValueError(f"expected a dense floating weight, got {weight.dtype} as {weight.layout}")
-        require_values(weight, "weight")
-        oriented = weight.transpose(0, 1) if target.stores_inputs_first else weight
-        matrix = oriented.flatten(1) if oriented.ndim > 2 else oriented
-        mask = initialiser(matrix, sparsity, shaper, weight.device)
+    with target.named_in_errors():
+        matrix = target.matrix()
+        mask = initialiser(matrix, sparsity, shaper, matrix.device)
         if not isinstance(mask, torch.Tensor) or mask.dtype != torch.bool or mask.shape != matrix.shape:
             found = f"{mask.dtype} {tuple(mask.shape)}" if torch.is_tensor(mask) else type(mask).__name__
             raise ValueError(f"the initialiser returned {found}, expected torch.bool {tuple(matrix.shape)}")
-    except ValueError as error:
-        raise ValueError(f"layer {target.name!r}: {error}") from error
-    mask = mask.reshape(oriented.shape).to(weight.device)
-    return (mask.transpose(0, 1) if target.stores_inputs_first else mask).contiguous()
+    return target.stored(mask)
