@@ -14,7 +14,9 @@ from sparta_tune.cli.options import printable
 
 if TYPE_CHECKING:
     from sparta_tune.jobs.sweep import Point
+    from sparta_tune.jobs.text_models import TextModel
 
+_METHODS = ("topk", "wanda", "sparsegpt")
 _PLOTS = (".png", ".svg", ".pdf")
 _DTYPES = ("float32", "float16", "bfloat16", "float64")
 
@@ -23,15 +25,29 @@ def sweep(
     target: Annotated[
         str,
         Argument(
-            help="A linear layer as ROWSxINxOUT, such as 512x768x3072, or a module:function "
-            "that returns a dense model and its sample inputs."
+            help="A linear layer as ROWSxINxOUT, such as 512x768x3072; a module:function that returns a "
+            "dense model and its sample inputs; or a Hugging Face text model's folder or hub name."
         ),
     ],
     sparsities: Annotated[str | None, Option(help="Default: 0.5,0.7,0.9,0.95.")] = None,
-    blocks: Annotated[str | None, Option(help="Block shapes, as OUTxIN. Default: 1x1,4x1,16x16.")] = None,
-    dtype: Annotated[str | None, Option(help="For a layer shape. Default: float32.")] = None,
+    blocks: Annotated[
+        str | None, Option(help="Block shapes as OUTxIN, or runs such as 2:4. Default: 1x1,4x1,16x16.")
+    ] = None,
+    method: Annotated[
+        str | None, Option(help="topk, wanda or sparsegpt. Default: sparsegpt for a text model, else topk.")
+    ] = None,
+    precision: Annotated[
+        str | None, Option(help="Any of none (the default), bfloat16 and int8, such as none,int8.")
+    ] = None,
+    text: Annotated[
+        Path | None,
+        Option(help="For a text model: a UTF-8 file to calibrate and judge on. Default: Python's help."),
+    ] = None,
+    dtype: Annotated[
+        str | None, Option(help="For a layer shape (default: float32) or a text model (default: its own).")
+    ] = None,
     device: Annotated[
-        str | None, Option(help="For a layer shape: cpu (the default), cuda or cuda:N.")
+        str | None, Option(help="Not for a factory: cpu (the default), cuda or cuda:N.")
     ] = None,
     plot: Annotated[Path | None, Option(help="Draw the results in this .png, .svg or .pdf file.")] = None,
     threads: Annotated[int | None, Option(min=1, max=1024, help="CPU threads. Default: torch's own.")] = None,
@@ -40,21 +56,43 @@ def sweep(
     cache_dir: options.CacheDir = None,
     as_json: options.Json = False,
 ) -> None:
-    """Measure how fast a layer or a model would be if it were pruned."""
+    """Measure how fast a layer or a model would be if it were pruned, and how good."""
     grid: dict[str, Any] = {}
     if sparsities is not None:
-        grid["sparsities"] = [_sparsity(text) for text in sparsities.split(",")]
+        grid["sparsities"] = [_sparsity(each) for each in sparsities.split(",")]
     if blocks is not None:
         grid["blocks"] = [
-            _sizes(text, 2, "--blocks: expected shapes such as 4x1") for text in blocks.split(",")
+            each.strip() if ":" in each else _sizes(each, 2, "--blocks: expected shapes such as 4x1")
+            for each in blocks.split(",")
         ]
+    if precision is not None:
+        grid["precision"] = [
+            None if each == "none" else each for each in map(str.strip, precision.split(","))
+        ]
+    if method not in (None, *_METHODS):
+        raise ValueError(f"--method: expected one of {', '.join(_METHODS)}, found {method!r}")
     if plot and plot.suffix.lower() not in _PLOTS:
         raise ValueError(f"--plot: expected a name that ends in {', '.join(_PLOTS)}, found {str(plot)!r}")
     if plot and not plot.parent.is_dir():
         raise ValueError(f"--plot: there is no folder {str(plot.parent)!r}")
-    if ":" in target and (dtype or device):
+    is_shape = re.fullmatch("[-0-9xX ]*", target) is not None
+    is_factory = ":" in target and not Path(target).is_dir()
+    if is_factory and (dtype or device):
         raise ValueError("--dtype and --device are for a layer shape: a factory places its own model")
-    model, inputs = _from_factory(target) if ":" in target else _layer(target, dtype, device)
+    if text and (is_shape or is_factory):
+        raise ValueError("--text is for a text model's folder or hub name")
+    if dtype and dtype not in _DTYPES:
+        raise ValueError(f"--dtype: expected one of {', '.join(_DTYPES)}, found {dtype!r}")
+    if device and not re.fullmatch("cpu|cuda(:[0-9]{1,2})?", device):
+        raise ValueError(f"--device: expected cpu, cuda or cuda:N, found {device!r}")
+    if is_shape or is_factory:
+        model, inputs = _from_factory(target) if is_factory else _layer(target, dtype, device)
+        calibration, method = [inputs], method or "topk"
+    else:
+        loaded = _text_model(target, text, dtype, device)
+        model, inputs, calibration = loaded.model, loaded.sample, loaded.calibration()
+        method, grid["metric"], grid["exclude"] = method or "sparsegpt", loaded.metric(), loaded.heads()
+    grid |= {"method": method, "calibration": None if method == "topk" else calibration}
 
     from sparta_tune.jobs import sweep
     from sparta_tune.jobs.threads import use_threads
@@ -87,10 +125,6 @@ def _sizes(text: str, count: int, expected: str) -> tuple[int, ...]:
 
 def _layer(target: str, dtype: str | None, device: str | None) -> tuple[Any, Any]:
     shape = _sizes(target, 3, "expected ROWSxINxOUT, such as 512x768x3072, or module:function")
-    if dtype and dtype not in _DTYPES:
-        raise ValueError(f"--dtype: expected one of {', '.join(_DTYPES)}, found {dtype!r}")
-    if device and not re.fullmatch("cpu|cuda(:[0-9]{1,2})?", device):
-        raise ValueError(f"--device: expected cpu, cuda or cuda:N, found {device!r}")
     import torch
 
     from sparta_tune.backends import open_device
@@ -101,6 +135,18 @@ def _layer(target: str, dtype: str | None, device: str | None) -> tuple[Any, Any
         return random_layer(shape, getattr(torch, dtype or "float32"), device or "cpu")
     except (RuntimeError, TypeError) as error:  # no such device, or too large for memory
         raise ValueError(f"cannot make a {target} layer on {device or 'cpu'}: {error!s:.300}") from None
+
+
+def _text_model(name: str, text: Path | None, dtype: str | None, device: str | None) -> "TextModel":
+    from sparta_tune.jobs.results import one_line
+    from sparta_tune.jobs.text_models import TextModel, read_text
+
+    words = read_text(text)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            return TextModel(name, words, dtype or "auto", device or "cpu")
+    except Exception as error:  # transformers has many kinds
+        raise ValueError(f"{name}: {one_line(error)}") from None
 
 
 def _from_factory(name: str) -> tuple[Any, Any]:
@@ -117,5 +163,5 @@ def _from_factory(name: str) -> tuple[Any, Any]:
 
 def _show(point: "Point") -> None:
     if sys.stderr.isatty():
-        height, width = point.block
-        print(f"{height}x{width} at {point.sparsity:.4g}: {point.speedup:.2f}x", file=sys.stderr)
+        what = " ".join(filter(None, [point.pattern, point.precision]))
+        print(f"{what} at {point.sparsity:.4g}: {point.speedup:.2f}x", file=sys.stderr)

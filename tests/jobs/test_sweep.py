@@ -14,6 +14,7 @@ from sparta_tune.jobs import sweep as sweeping
 from sparta_tune.model.duel import duel
 from sparta_tune.store import Cache
 from sparta_tune.tuning import Tuner
+from tests.calibration.models import tiny
 
 
 @pytest.fixture(autouse=True)
@@ -159,6 +160,11 @@ def test_a_factory_and_json(cli, monkeypatch):
         ("8x8x8 --dtype int8", "--dtype: expected one of"),
         ("8x8x8 --device cuda:99", "cannot make a 8x8x8 layer on cuda:99"),
         ("8x8x8 --max-trials 0", "max_trials must be"),
+        ("8x8x8 --blocks 4:2", "a run such as '2:4'"),
+        ("8x8x8 --method best", "--method: expected one of"),
+        ("8x8x8 --precision int4", "precision is 'int4'"),
+        ("8x8x8 --text own.txt", "--text is for a text model"),
+        (". --text absent.txt", "absent.txt: No such file"),
         ("absent:model", "No module named 'absent'"),
         ("builtins:list", "returned a list, expected (model, sample_inputs)"),
         ("builtins:list --dtype float16", "a factory places its own model"),
@@ -173,6 +179,8 @@ def test_bad_input_gets_one_line(cli, arguments, message):
     [
         ([(8, 8)], {}, "rows, in_features, out_features"),
         ([(8, 8, 8)], {"blocks": [4]}, "a pair"),
+        ([(8, 8, 8)], {"method": "wanda"}, "needs calibration"),
+        ([(8, 8, 8)], {"metric": lambda model: model.weight}, "one number"),
         ([(8, 8, 8)], {"sparsities": []}, "at least one"),
         ([nn.LayerNorm(4), torch.ones(4)], {}, "no linear layer"),
     ],
@@ -180,3 +188,65 @@ def test_bad_input_gets_one_line(cli, arguments, message):
 def test_bad_arguments_name_their_cause(arguments, options, message):
     with pytest.raises(ValueError, match=message):
         sparta_tune.sweep(*arguments, **options)
+
+
+def test_quality_stands_beside_speed_for_each_pattern_and_precision(copies, tmp_path):
+    layer, x = nn.Linear(18, 16), torch.randn(64, 18).cumsum(1)
+    expected = copy.deepcopy(layer)
+    sparta_tune.sparsify.prune(expected, 0.75, "sparsegpt", calibration=[x])
+
+    def error(model):
+        return (model(x) - layer(x)).norm()
+
+    options = {"method": "sparsegpt", "calibration": iter([x]), "metric": error, "precision": [None, "int8"]}
+    found = sparta_tune.sweep(layer, x, sparsities=[0.75], blocks=[(1, 1), "2:4"], time_budget=0, **options)
+    assert found.points[0].metric == pytest.approx(error(expected).item()) and found.dense_metric == 0
+    assert ((copies[2].weight[:, :16] != 0).view(-1, 4).sum(1) == 2).all() and copies[4].weight.all()
+    table = [line.split() for line in str(found).splitlines()[1:-1]]
+    assert [row[:4] for row in table] == [
+        ["pattern", "sparsity", "precision", "speed-up"],
+        ["dense", "0%", "-", "1.00x"],
+        ["dense", "0%", "int8", "?10.00x"],
+        ["1x1", "75%", "-", "?2.00x"],
+        ["1x1", "75%", "int8", "?4.00x"],
+        ["2:4", "50%", "-", "?6.00x"],
+        ["2:4", "50%", "int8", "?8.00x"],
+    ]
+    assert (table[0][4], table[3][4]) == ("error", f"{found.points[0].metric:.4g}")
+    found.plot(tmp_path / "sweep.svg")
+    assert all(label in (tmp_path / "sweep.svg").read_text() for label in ["2:4 int8", "dense int8", "error"])
+
+
+def saved_text_model(kind):
+    model, words = tiny(kind), ["[UNK]", *(f"w{index}" for index in range(49))]
+    import tokenizers
+    import transformers
+
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "[UNK]")
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained("saved")
+    model.save_pretrained("saved")
+    ids = torch.randint(1, 50, (5, 256))
+    Path("own.txt").write_text(" ".join(words[index] for index in ids.flatten()))
+    return model, ids[4:]
+
+
+@pytest.mark.parametrize(("kind", "metric"), [("llama", "perplexity"), ("bert", "cosine")])
+def test_the_command_takes_a_models_folder_and_judges_it_on_the_end_of_a_text(cli, copies, kind, metric):
+    model, end = saved_text_model(kind)
+    arguments = "sweep saved --text own.txt --sparsities 0.5 --blocks 1x4 --time-budget 0 --json"
+    document = cli(*arguments.split()).json
+
+    def score(each):
+        if kind == "llama":
+            return each(end, labels=end).loss.exp().item()
+        return torch.cosine_similarity(*(m(end.view(4, 64))[0].mean(1) for m in (each, model))).mean().item()
+
+    assert document["metric_name"] == metric
+    found = document["dense_metric"], document["points"][0]["metric"]
+    assert found == pytest.approx((score(model), score(copies[0])), rel=1e-4)
+    assert (copies[0].lm_head if kind == "llama" else copies[0].pooler.dense).weight.all()
+    Path("own.txt").write_text("w1 w2")
+    assert "the text is too short" in cli.refuses(*arguments.split())

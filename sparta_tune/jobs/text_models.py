@@ -1,0 +1,110 @@
+"""A Hugging Face text model with all that pruning it takes: batches cut from plain text, and a metric."""
+
+from collections.abc import Callable
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Batch = dict[str, Tensor]
+
+CALIBRATION_TOKENS = 12288
+_JUDGED_TOKENS = 8192
+_BATCH_TOKENS = 1024
+_LENGTHS = {"language model": 256, "encoder": 64}
+_HELD_OUT = 5
+"""The last of this many parts of the text is only for the metric."""
+_MOST_CHARACTERS = 2**22
+
+
+def read_text(path: Path | None) -> str:
+    """The start of a UTF-8 file, or the help topics that come with Python."""
+    if path is None:
+        from pydoc_data.topics import topics
+
+        return "\n".join(topics.values())
+    try:
+        with path.open(encoding="utf-8") as file:
+            return file.read(_MOST_CHARACTERS)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text: {error}") from None
+
+
+class TextModel:
+    """A language model or an encoder, with or without a head. Code from its repository is never run."""
+
+    def __init__(self, name: str, text: str, dtype: Any = "auto", device: str = "cpu") -> None:
+        import transformers
+
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        kind = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
+        if config.is_encoder_decoder or getattr(kind, "main_input_name", "input_ids") != "input_ids":
+            raise ValueError(
+                f"{kind.__name__} does not run on text alone: "
+                "give a module:function that returns the model and its sample inputs"
+            )
+        self._generates = issubclass(kind, transformers.GenerationMixin)
+        length = _LENGTHS["language model" if self._generates else "encoder"]
+        length = min(length, getattr(config, "max_position_embeddings", length))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        windows = _windows(tokenizer, text, length)
+        if len(windows) < _HELD_OUT:
+            raise ValueError(f"the text is too short: it needs at least {_HELD_OUT * length} tokens")
+        self.model = kind.from_pretrained(name, dtype=dtype, trust_remote_code=False).to(device).eval()
+        cut, order = len(windows) - len(windows) // _HELD_OUT, torch.Generator().manual_seed(0)
+        self._parts = [
+            part[torch.randperm(len(part), generator=order)].to(device) for part in windows.split(cut)
+        ]
+        self.sample = self._batches(self._parts[0], _BATCH_TOKENS)[0]
+
+    def calibration(self, tokens: int | None = CALIBRATION_TOKENS) -> list[Batch]:
+        """From the first four fifths of the text. None takes all of that."""
+        return self._batches(self._parts[0], tokens)
+
+    def heads(self) -> list[str]:
+        """The layers on top, which are small or sensitive, and are best left dense."""
+        base = self.model.base_model
+        body = {m for name, m in base.named_modules() if not name.startswith("pooler")}
+        return [name for name, m in self.model.named_modules() if isinstance(m, nn.Linear) and m not in body]
+
+    def metric(self) -> Callable[[nn.Module], float]:
+        """On the last fifth of the text. An encoder is compared with the model as it is now."""
+        batches = self._batches(self._parts[1], _JUDGED_TOKENS)
+
+        @torch.no_grad()
+        def perplexity(model: nn.Module) -> float:
+            losses = [model(**batch, labels=batch["input_ids"]).loss.item() for batch in batches]
+            mean = fmean(losses, [len(batch["input_ids"]) for batch in batches])
+            return float(torch.tensor(mean, dtype=torch.float64).exp())
+
+        @torch.no_grad()
+        def embeddings(model: Any) -> Tensor:
+            return torch.cat([model.base_model(**batch)[0].float().mean(1) for batch in batches])
+
+        if self._generates:
+            return perplexity
+        dense = embeddings(self.model)
+
+        def cosine(model: nn.Module) -> float:
+            return float(torch.cosine_similarity(embeddings(model), dense).mean())
+
+        return cosine
+
+    @staticmethod
+    def _batches(windows: Tensor, tokens: int | None) -> list[Batch]:
+        length = windows.shape[1]
+        taken = windows[: tokens and max(1, tokens // length)]
+        return [{"input_ids": ids} for ids in taken.split(_BATCH_TOKENS // length)]
+
+
+def _windows(tokenizer: Any, text: str, length: int) -> Tensor:
+    """The text in rows of `length` tokens, each with the tokenizer's marks of a start and an end."""
+    marked = tokenizer("a", return_special_tokens_mask=True)
+    is_mark, ids = marked["special_tokens_mask"], marked["input_ids"]
+    before, after = ids[: is_mark.index(0)], ids[len(ids) - is_mark[::-1].index(0) :]
+    tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    step = length - len(before) - len(after)
+    starts = range(0, len(tokens) - step + 1, step)
+    return torch.tensor([[*before, *tokens[start : start + step], *after] for start in starts])
