@@ -78,7 +78,16 @@ def pruned_linear(name: str, keep: Tensor, rows: int, dtype: torch.dtype, **targ
         "CSR": [lambda: csr_product(x.T), lambda: csr_product(x.T.contiguous())],
     }
     peers = [Peer(peer, target, settings[peer]) for peer, target in targets.items()]
-    return Workload(name, nn.ModuleList(layers), lambda i: layers[i](x), peers)
+    model = nn.ModuleList(layers)
+    return Workload(name, model, lambda i: model[i](x), peers)
+
+
+def bitmap_linear(name: str, keep: Tensor, rows: int, target: float) -> Workload:
+    dense = pruned_linear(name, keep, rows, torch.bfloat16, cuBLAS=target)
+    layers: Any = dense.model
+    for index, layer in enumerate(layers):
+        layers[index] = sparta_tune.nn.BitmapLinear(layer.weight, layer.bias, mask=keep)
+    return dense
 
 
 def _csr(weight: Tensor) -> Tensor:
@@ -131,6 +140,10 @@ def workloads(device: torch.device, shrink: int = 1) -> list[Callable[[], Worklo
         layout[0, 0] = True
         return layout.repeat_interleave(block, 0).repeat_interleave(block, 1)
 
+    def decoding(rows: int, target: float) -> Workload:
+        keep = torch.rand(14336 // shrink, size, device=device) < 0.5
+        return bitmap_linear(f"14336x4096 as a bitmap, {rows} rows, bf16, 50%", keep, rows, target)
+
     square, tokens = "4096x4096, 4096 rows", "attention, 16 heads of 64, 8192 tokens, bf16, 90%"
     heads, side = max(1, 16 // shrink), max(16, 64 // shrink)
     return [
@@ -142,6 +155,8 @@ def workloads(device: torch.device, shrink: int = 1) -> list[Callable[[], Worklo
         ),
         lambda: pruned_linear("8192x8192, one row, bf16, 90%", kept(2 * size, 0.1), 1, half, cuBLAS=3),
         lambda: pruned_linear(f"{square}, bf16, 50%", kept(size, 0.5), size, half, cuBLAS=0.95),
+        lambda: decoding(1, 1.4),
+        lambda: decoding(16, 1.2),
         lambda: attention(f"{tokens} in blocks of 128", device, 2 * size, heads, 128, 1),
         lambda: attention(f"{tokens} in blocks of 40 (partial tiles)", device, 2 * size, heads, 40, 1.5),
         lambda: softmax("softmax, 64x2048x1024, bf16, 99%", device, (64 // shrink, size // 2, size // 4)),

@@ -30,9 +30,10 @@ from sparta_tune.graph.nodes import (
 from sparta_tune.graph.region import DTYPES, Match, Region
 from sparta_tune.masks import Mask
 from sparta_tune.ops import PRECISIONS, Params
-from sparta_tune.ops.chain import MOST_TENSORS, Chain, Step, activation, norm, stacked
+from sparta_tune.ops.chain import ACTIVATIONS, MOST_TENSORS, Chain, Step, activation, norm, stacked
 from sparta_tune.runtime.dispatch import Kernel
 from sparta_tune.runtime.linear import Linear
+from sparta_tune.runtime.tensors import is_queued
 
 _MOST_LAYERS, _WIDEST = 8, 1 << 14
 _LARGEST_UNPRUNED = 1 << 23
@@ -42,6 +43,8 @@ _MOST_ROWS_A_THREAD = 256
 
 
 class ChainRegion(Region):
+    devices = ("cpu", "cuda")
+
     def __init__(self, name: str, chain: Chain, members: Sequence[Linear | None]) -> None:
         """`members` has each linear step's layer, or None where it is not tuned."""
         steps = [chain.steps[index] for index in chain.indices("linear")]
@@ -63,7 +66,9 @@ class ChainRegion(Region):
         for x, width in zip(inputs, self._widths, strict=True):
             if x.shape != (*leading, width):
                 return None
-        rows = min(leading.numel(), _MOST_ROWS_A_THREAD * torch.get_num_threads())
+        rows = leading.numel()
+        if inputs[0].is_cpu:
+            rows = min(rows, _MOST_ROWS_A_THREAD * torch.get_num_threads())
         return (self.settings, rows) if rows else None  # type: ignore[return-value]
 
     def values(self, *stored: Tensor) -> Tensor | None:
@@ -172,6 +177,13 @@ def _grow(first: Node) -> dict[Node, Any]:
     return members
 
 
+def _with_activation(first: Node) -> dict[Node, Any]:
+    """What a GPU's kernels fuse: a layer, and the activation that alone reads it."""
+    members: dict[Node, Any] = {node: _parse(node) for node in (first, *first.users)}
+    kinds = [found and found[0].kind for found in members.values()]
+    return members if len(kinds) == 2 and kinds[0] == "linear" and kinds[1] in ACTIVATIONS else {}
+
+
 def _match(members: dict[Node, Any]) -> Match | None:
     inputs = list(dict.fromkeys(s for _, sources, _ in members.values() for s in sources if s not in members))
     outputs = [node for node in members if any(user not in members for user in node.users)]
@@ -198,7 +210,7 @@ def chains(graph: Graph) -> Iterator[Match]:
     taken: set[Node] = set()
     for node in list(graph.nodes):
         if node not in taken and (found := _parse(node)) and found[0].kind not in ("add", "mul", "affine"):
-            members = _grow(node)
+            members = _with_activation(node) if is_queued(example(node)) else _grow(node)
             if match := _match(members):
                 taken.update(members)
                 yield match

@@ -13,7 +13,7 @@ from sparta_tune.masks import Mask
 from sparta_tune.ops import Params
 from sparta_tune.runtime.dispatch import Kernel, Slot
 from sparta_tune.runtime.layer import Layer
-from sparta_tune.runtime.tensors import has_memory
+from sparta_tune.runtime.tensors import has_memory, is_capturing
 from sparta_tune.runtime.writes import GroupWatcher
 
 
@@ -23,6 +23,8 @@ class Region(ABC):
     `op` is a primitive whose `dense` family is plain torch. `layers` are the tuned ones among the nodes.
     Where that family wins, or the unfused nodes are as fast as the winner, those nodes run.
     """
+
+    devices: tuple[str, ...] = ("cpu",)
 
     def __init__(self, op: str, name: str, mask: Mask, layers: Sequence[Layer], settings: Hashable) -> None:
         self.name, self.layers, self.settings = name, tuple(layers), settings
@@ -35,11 +37,16 @@ class Region(ABC):
 
     def packed(self, kernel: Kernel, stored: Sequence[Tensor], layout: str) -> Any:
         """`values` as the kernel reads them. `layout` stands for the dtypes and strides of `stored`."""
+        is_captured = is_capturing(stored[0])
+        if is_captured and any(layer.weight.watcher.trains_on_gpu for layer in self.layers):
+            return None  # unfused, a layer that trains packs its weight inside the graph
         seen_layout, watcher, seen, copies = self._packed
         watcher = watcher if layout == seen_layout else GroupWatcher()
         if (token := watcher.look(stored)) is not seen:
             self._packed = *_, copies = layout, watcher, token, {}
         if kernel not in copies:
+            if is_captured:
+                return None
             values = self.values(*stored) if all(map(has_memory, stored)) else None
             copies[kernel] = None if values is None else kernel.pack(values)
         return copies[kernel]

@@ -67,15 +67,17 @@ def rewrite(module: GraphModule, regions: dict[Hashable, Region]) -> None:
     normalise(module.graph)
     for pattern in patterns():
         for match in pattern(module.graph):
-            if all(map(_is_plain, (*match.inputs, *match.stored))) and (place := _place(match)):
+            is_served = all(_is_plain(node, match.region) for node in (*match.inputs, *match.stored))
+            if is_served and (place := _place(match)):
                 _replace(match, regions.setdefault(match.region.key, match.region), place)
     module.graph.lint()
     module.recompile()
 
 
-def _is_plain(node: Node) -> bool:
+def _is_plain(node: Node, region: Region) -> bool:
     fake = example(node)
-    return is_plain_fake(fake) and fake.layout is strided and not fake.is_nested and fake.device.type == "cpu"
+    is_dense = is_plain_fake(fake) and fake.layout is strided and not fake.is_nested
+    return is_dense and fake.device.type in region.devices
 
 
 def _place(match: Match) -> Node | None:

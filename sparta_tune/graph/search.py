@@ -127,19 +127,20 @@ def race(call: Call, inputs: Sequence[Any], winner: Winner) -> list[list[float]]
                 functools.partial(fused.run, kernel, found[0], given),
                 functools.partial(fused.unfused, *given),
             )
-            points.append(
-                [rows, *_in_turn(runs, _RACE_SECONDS if rows == call.problem.rows else _PROBE_SECONDS)]
-            )
+            seconds = _RACE_SECONDS if rows == call.problem.rows else _PROBE_SECONDS
+            points.append([rows, *_in_turn(runs, seconds, call.device)])
     return points
 
 
-def _in_turn(runs: Sequence[Callable[[], object]], seconds: float) -> list[float]:
+def _in_turn(runs: Sequence[Callable[[], object]], seconds: float, device: torch.device) -> list[float]:
     """Median milliseconds, after a round that is not counted."""
     times: list[list[float]] = [[] for _ in runs]
     while len(times[0]) < 4 or sum(sum(own[1:]) for own in times) < seconds:
         for run, own in zip(runs, times, strict=True):
             start = time.perf_counter()
             run()
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
             own.append(time.perf_counter() - start)
     return [1e3 * statistics.median(own[1:]) for own in times]
 

@@ -78,7 +78,9 @@ def fusing(survey: Survey) -> Iterator[Fusion]:
     if fusion.captures:
         fusion.notes.append(_UNFUSED_CALLS)
     elif not fusion.outcomes:
-        fusion.notes.append("Nothing was fused: no pattern matches around a tuned layer on the CPU.")
+        fusion.notes.append(
+            "Nothing was fused: no pattern matches around a tuned layer (on a GPU, only an activation does)."
+        )
 
 
 def tune(

@@ -104,6 +104,9 @@ def _bits(tensor: Tensor) -> Tensor:
 
 
 def _checksum(tensor: Tensor) -> bytes:
+    if not tensor.is_cpu:  # sums of words, in short runs, where the tensor is
+        runs = _bits(tensor).split(1 << 22)
+        return torch.stack([run.sum(dtype=torch.int64) for run in runs]).cpu().numpy().tobytes()
     import xxhash
 
-    return xxhash.xxh3_128_digest(tensor.view(torch.uint8).cpu().numpy().data)
+    return xxhash.xxh3_128_digest(tensor.view(torch.uint8).numpy().data)

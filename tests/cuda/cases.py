@@ -9,9 +9,13 @@ import torch
 
 from sparta_tune.families import families
 from sparta_tune.kernels.cuda.base import CudaFamily
+from sparta_tune.kernels.cuda.epilogue import Activated
+from sparta_tune.kernels.cuda.lowered import InBfloat16
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Problem, all_ops
 from sparta_tune.ops.attention import attention_params
+from sparta_tune.ops.bitmap import storage_params
+from sparta_tune.ops.chain import ACTIVATIONS, Chain, Step
 from sparta_tune.ops.matmul import matmul_params, sddmm_params
 from sparta_tune.ops.softmax import softmax_params
 from tests.conformance import harness
@@ -22,6 +26,13 @@ FAMILIES = {
     for name, family in families(op, "cuda").items()
     if isinstance(family, CudaFamily)
 }
+COMPOSED = {
+    f"{op}-{name}": family
+    for op in sorted(all_ops())
+    for name, family in families(op, "cuda").items()
+    if isinstance(family, Activated | InBfloat16)
+}
+"""The families that wrap another."""
 DTYPES = (torch.bfloat16, torch.float32, torch.float16)
 LOCAL_ARRAY = """extern "C" __global__ void kernel(int* data) {
   int held[64];
@@ -45,6 +56,7 @@ def large_problem(family, dtype=torch.bfloat16):
     kept[128:256] = kept[:, 192:256] = False
     rows, params = {
         "spmm": (9 if family.name == "gemv" else 137, ()),
+        "bitmap_spmm": (9, storage_params(dtype)),
         "weight_grad": (275, ()),
         "matmul": (2, matmul_params(137)),
         "sddmm": (1, sddmm_params(275, transpose_b=True)),
@@ -52,6 +64,22 @@ def large_problem(family, dtype=torch.bfloat16):
         "attention": (1, attention_params(2, 1, 24, 40)),
     }[family.op if family.op == "weight_grad" else family.op.removesuffix("_grad")]
     return Problem(family.op, Mask(kept), dtype, rows, params)
+
+
+def composed_cases(name):
+    """`(family, problem)` pairs. Between them, the chains have every activation, with and without a bias."""
+    family, mask = COMPOSED[name], harness.awkward_masks()["primes"]
+    if family.op == "spmm":
+        return [(family, Problem("spmm", mask, torch.float32, 9, precision="bfloat16"))]
+    if family.op == "bitmap_spmm":
+        pairs = [(torch.float32, torch.int8), (torch.float16, torch.bfloat16)]
+        return [(family, Problem(family.op, mask, dtype, 9, storage_params(kept))) for dtype, kept in pairs]
+    dtype, cases = torch.float16 if family.name == "block" else torch.float32, []
+    for number, kind in enumerate(ACTIVATIONS if family.name == "gemv" else ["gelu", "relu"]):
+        layer = Step("linear", mask.shape[0], (0,), True, number % 2 == 0)
+        chain = Chain((Step("input", mask.shape[1]), layer, Step(kind, mask.shape[0], (1,))), (2,))
+        cases.append((family, Problem("chain", mask, dtype, 9, chain.params)))
+    return cases
 
 
 def config_like(family, problem, device, **knobs):
@@ -72,7 +100,8 @@ def misaligned(operands):
     """The same operands, one element past an aligned address."""
 
     def shift(tensor):
-        return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
+        by = 4 if tensor.dtype is torch.int8 else 1  # A stored vector ends in float32 scales.
+        return torch.cat([tensor.new_zeros(by), tensor.flatten()])[by:].view(tensor.shape)
 
     return tuple(shift(o) if isinstance(o, torch.Tensor) else o for o in operands)
 

@@ -2,8 +2,9 @@
 
 import copy
 
+import pytest
 import torch
-from torch.nn.functional import linear, scaled_dot_product_attention
+from torch.nn.functional import gelu, linear, scaled_dot_product_attention
 
 import sparta_tune
 from sparta_tune import Mask
@@ -80,3 +81,56 @@ def matmul(device, size, **options):
 
 
 ALL = [linear_layer, attention, softmax, matmul]
+
+
+def pruned_mlp(device, dtype):
+    layers = [torch.nn.Linear(ins, outs, device=device, dtype=dtype) for ins, outs in [(48, 64), (64, 48)]]
+    for layer in layers:
+        layer.weight.detach().mul_(torch.rand_like(layer.weight) < 0.1)
+    model = torch.nn.Sequential(layers[0], torch.nn.GELU(), layers[1]).eval()
+    x = torch.randn(2, 5, 48, device=device, dtype=dtype)
+    return model, x, copy.deepcopy(model).double()(x.double())
+
+
+@torch.no_grad()
+def in_bfloat16(device, **options):
+    model, x, expected = pruned_mlp(device, torch.float32)
+    report = sparta_tune.tune(model, x, precision="bfloat16", **options)
+    assert model(x).dtype is torch.float32
+    assert (model(x) - expected).norm() < 1e-2 * expected.norm()
+    return report
+
+
+@torch.no_grad()
+def fused(device, **options):
+    model, x, expected = pruned_mlp(device, DTYPE)
+    report = sparta_tune.tune(model, x, fuse=True, **options)
+    assert_close(model(x), expected)
+    model[0].bias.add_(1)
+    assert_close(model(x), linear(gelu(model[0](x)), model[2].weight, model[2].bias).double())
+    return report
+
+
+@torch.no_grad()
+def bitmap_llama(device, precision=None, **options):
+    """A compressed Llama, tuned on one token, gives dense's logits for a prompt and for each later token."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 144, "num_hidden_layers": 1, "num_attention_heads": 2}
+    dense = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, **sizes)).to(device, DTYPE)
+    for layer in dense.model.layers.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.mul_(torch.rand_like(layer.weight) < 0.5)
+    model = sparta_tune.compress(copy.deepcopy(dense).eval(), layout="smallest", precision=precision)
+    prompt = torch.randint(3, 50, (1, 20), device=device)
+    report = sparta_tune.tune(model, prompt[:, :1], **options)
+    found = model.generate(prompt, max_new_tokens=3, output_logits=True, return_dict_in_generate=True)
+    expected = dense(found.sequences[:, :-1]).logits[0, 19:].float()
+    assert (torch.cat(found.logits) - expected).norm() < (0.03 if precision else 0.005) * expected.norm()
+    return report
+
+
+def int8_llama(device, **options):
+    return bitmap_llama(device, "int8", **options)
+
+
+MODELS = [in_bfloat16, fused, bitmap_llama, int8_llama]

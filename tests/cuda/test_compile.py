@@ -13,6 +13,7 @@ from sparta_tune.backends import Source, Unavailable
 from sparta_tune.backends.cuda import CudaDevice, nvrtc
 from sparta_tune.masks import Mask
 from sparta_tune.ops.attention import attention_params
+from sparta_tune.ops.bitmap import storage_params
 from tests.cuda.cases import FAMILIES, LOCAL_ARRAY, default_config, large_problem
 from tests.cuda.emulator import A10, A100, H100, EmulatedDevice
 
@@ -31,6 +32,10 @@ def realistic(family, dtype, device):
         dim = 128 if device.gpu is H100 else 64
         dtype = torch.bfloat16 if (family.name, dtype) == ("block", torch.float32) else dtype
         return dataclasses.replace(problem, dtype=dtype, params=attention_params(16, 4, dim, dim))
+    if family.op == "bitmap_spmm":
+        storage = torch.int8 if dtype is torch.float32 else dtype
+        dtype, rows = (torch.float16, 64) if dtype is torch.float32 else (dtype, 1)
+        return dataclasses.replace(problem, dtype=dtype, rows=rows, params=storage_params(storage))
     rows = 1 if family.name == "gemv" else 4096 if family.op in ("spmm", "weight_grad") else 16
     return dataclasses.replace(problem, rows=rows, tf32=dtype is torch.float32)
 

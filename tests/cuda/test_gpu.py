@@ -19,9 +19,11 @@ from sparta_tune.tuning import playoff
 from tests.conformance.harness import check, kernel_for, problems
 from tests.cuda import scenarios
 from tests.cuda.cases import (
+    COMPOSED,
     DTYPES,
     FAMILIES,
     LOCAL_ARRAY,
+    composed_cases,
     covering,
     default_config,
     large_problem,
@@ -141,6 +143,18 @@ def test_timing_uses_the_gpu(device):
         short.neg_()
 
     assert min(device.time(slow_to_queue, 20)) < 0.05
+
+
+@pytest.mark.parametrize("name", COMPOSED)
+def test_composed_families(device, name):
+    for family, problem in composed_cases(name):
+        if family.configs(problem, device):
+            check(family, problem, default_config(family, problem, device), device, rows=(1, 70))
+
+
+@pytest.mark.parametrize("scenario", scenarios.MODELS)
+def test_tuned_models(device, scenario):
+    scenario(device.torch_device, max_trials=3)
 
 
 @pytest.mark.parametrize("scenario", scenarios.ALL)

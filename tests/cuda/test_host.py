@@ -10,12 +10,22 @@ from hypothesis import strategies as st
 from torch.nn.functional import pad
 
 from sparta_tune.backends.cuda import launch
-from sparta_tune.masks import Mask
+from sparta_tune.masks import BitmapMask, Mask
 from sparta_tune.ops import Problem, all_ops, mismatch
 from sparta_tune.ops.attention import attention_params
+from sparta_tune.ops.bitmap import storage_params
 from sparta_tune.ops.softmax import softmax_params
 from tests.conformance.harness import check, kernel_for, nan_empty
-from tests.cuda.cases import FAMILIES, config_like, covering, default_config, large_problem, misaligned
+from tests.cuda.cases import (
+    COMPOSED,
+    FAMILIES,
+    composed_cases,
+    config_like,
+    covering,
+    default_config,
+    large_problem,
+    misaligned,
+)
 from tests.cuda.emulator import EmulatedDevice, host_binary, machine, needs_compiler
 
 pytestmark = [pytest.mark.cuda_host, needs_compiler]
@@ -39,7 +49,11 @@ def test_conformance(name):
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(host_binary, {family.source(problem, config, DEVICE) for problem, config in chosen}))
     for turn, (problem, config) in enumerate(chosen):
-        other_rows = (1, 70) if family.op in ("spmm", "weight_grad") else (3 if problem.rows == 1 else 1,)
+        other_rows = (
+            (1, 70)
+            if family.op in ("spmm", "bitmap_spmm", "weight_grad")
+            else (3 if problem.rows == 1 else 1,)
+        )
         other_rows = other_rows if problem.mask.nnz < 4000 else ()
         check(family, problem, config, DEVICE, rows=other_rows, edit=misaligned if turn % 2 else tuple)
 
@@ -162,3 +176,18 @@ def test_attention_whose_scores_drift_by_less_or_more_than_the_headroom(growth):
         return q, k, v, key_mask, scale
 
     check(family, problem, config_like(family, problem, DEVICE), DEVICE, edit=edit)
+
+
+@pytest.mark.parametrize("name", [name for name in COMPOSED if "semi_structured" not in name])
+def test_composed_families(name):
+    for family, problem in composed_cases(name):
+        check(family, problem, default_config(family, problem, DEVICE), DEVICE, rows=(1,))
+
+
+@pytest.mark.parametrize("storage", [torch.bfloat16, torch.int8], ids=str)
+@pytest.mark.parametrize("density", [0.5, 1])
+def test_a_bitmap_whose_pipeline_wraps_with_the_widest_blocks(storage, density):
+    family, mask = FAMILIES["bitmap_spmm-in_place"], BitmapMask.of(Mask(torch.rand(37, 4200) < density))
+    problem = Problem(family.op, mask, torch.bfloat16, 1, storage_params(storage))
+    config = config_like(family, problem, DEVICE, warps_down=2, warps_across=8, stages=2)
+    check(family, problem, config, DEVICE, rows=(17,))

@@ -16,6 +16,7 @@ pytestmark = [pytest.mark.cuda_host, needs_compiler]
 DEVICE = EmulatedDevice()
 BARRIER = re.compile(r"(__syncthreads|__syncwarp|cp_async_wait<[^>]*>)\(\);")
 SEVERAL_WARPS = {"warps": 4, "stages": 2, "stage_x": True, "split": False, "warp_rows": 16}
+SEVERAL_WARPS |= {"warps_down": 2, "warps_across": 1}
 
 
 @dataclasses.dataclass
@@ -80,6 +81,16 @@ def test_the_families_left_out_above_have_no_barrier():
         ("spmm-staged", "X_SIZE + piece_room", "X_SIZE + piece_room + 4096", "shared memory access out"),
         ("spmm-gemv", "rank < outs ? spans[rank] : Span{}", "spans[rank]", "global memory access out"),
         ("spmm-gather", "column >= 0 && left < width", "left < width", "global memory access out"),
+        ("bitmap_spmm-in_place", "if (chunk < chunks) cp_async", "cp_async", "shared memory"),
+        ("bitmap_spmm-in_place", "column < x_stride", "true", "global memory access out"),
+        ("bitmap_spmm-in_place", "inside(group, groups)", "group", "out of bounds|cp.async|race"),
+        (
+            "bitmap_spmm-in_place",
+            "inside(first_panel + panel, panels - 1)",
+            "(first_panel + panel)",
+            "access out",
+        ),
+        ("bitmap_spmm-in_place", "if (out >= outs) return;", "", "global memory"),
         ("sddmm-block", "top < rows - row && chunk * VEC < columns;", "true;", "global memory access out"),
         ("sddmm-gather", "first + e < nnz ? first + e : nnz - 1", "first + e", "global memory access out"),
         ("softmax-block", "item < items ? spans[row % height] : Span{}", "spans[row % height]", "access out"),

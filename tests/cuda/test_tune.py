@@ -8,8 +8,11 @@ import torch
 
 import sparta_tune
 from benchmarks import gpu as benchmark
+from sparta_tune import families
 from sparta_tune.backends import Unavailable, cpu
+from sparta_tune.graph.chains import ChainRegion
 from sparta_tune.model.patch import patch_of
+from sparta_tune.ops.chain import Chain
 from sparta_tune.runtime import rebuilding
 from tests.cuda import scenarios
 from tests.cuda.emulator import needs_compiler
@@ -72,3 +75,31 @@ def test_a_pickle_from_other_sources_is_compiled_again_from_its_config(emulated,
     monkeypatch.setattr(rebuilding, "mismatch", lambda *_: "an entry is off")
     with pytest.warns(UserWarning, match="runs dense .* could not be compiled again: an entry is off"):
         scenarios.assert_close(pickle.loads(saved)(x), expected.double())
+
+
+@pytest.mark.parametrize("scenario", [scenarios.bitmap_llama, scenarios.int8_llama])
+def test_a_compressed_language_model_generates_from_its_bitmaps(emulated, scenario):
+    report = scenario("cpu", algo="grid", max_trials=1)
+    assert {layer.kernel for layer in report.layers} == {"in_place"}
+    assert emulated.api.launches[-1].name == "bitmap_tuned"
+
+
+def test_a_float32_model_runs_the_bfloat16_kernels(emulated, monkeypatch):
+    offered = families._package_families
+    wanted = ("dense", "gemv_bfloat16")
+    monkeypatch.setattr(families, "_package_families", lambda k: [f for f in offered(k) if f.name in wanted])
+    report = scenarios.in_bfloat16("cpu", algo="grid", max_trials=1)
+    assert {(layer.kernel, layer.precision) for layer in report.layers} == {("gemv_bfloat16", "bfloat16")}
+
+
+def test_fuse_puts_the_activation_in_the_layers_kernel(emulated, monkeypatch):
+    monkeypatch.setattr("sparta_tune.graph.chains.is_queued", lambda tensor: True)
+    monkeypatch.setattr("sparta_tune.graph.search._PAYS", 0)
+    monkeypatch.setattr("sparta_tune.model.fusing._SLOWER", torch.inf)
+    ran, launch = [], ChainRegion.launch
+    monkeypatch.setattr(ChainRegion, "launch", lambda *args: ran.append(args[:2]) or launch(*args))
+    scenarios.fused("cpu", algo="grid", max_trials=3)
+    region, kernel = ran[-1]
+    assert [step.kind for step in Chain.of(region.settings).steps] == ["input", "linear", "gelu"]
+    assert kernel.family in ("block", "gemv", "staged")
+    assert region.slot.active

@@ -45,6 +45,13 @@ float fast_exp2(float x);
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const unsigned long long bytes = (unsigned long long)high << 32 | low;
+  unsigned word = 0;
+  for (int i = 0; i < 4; ++i) word |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return word;
+}
+
 template <class V> V __shfl_sync(unsigned lanes, V value, int source) {
   return __builtin_bit_cast(V, host_shuffle(lanes, __builtin_bit_cast(unsigned, value), source));
 }
@@ -54,6 +61,13 @@ template <class V> V __shfl_xor_sync(unsigned lanes, V value, int step) {
 
 template <class E> E __ldg(const E* pointer) { return *pointer; }
 template <class E> const E* pinned(const E* pointer) { return pointer; }
+inline unsigned pinned(unsigned offset) { return offset; }
+inline unsigned shared_address(const void* pointer) { return (const char*)pointer - shared_memory(); }
+template <class E> int take_if(unsigned kept, unsigned& address) {
+  if (!kept) return 0;
+  address += sizeof(E);
+  return ((const E*)(shared_memory() + address))[-1];
+}
 template <int PENDING> void cp_async_wait() { host_cp_async_wait(PENDING); }
 template <int N> void load_streaming(unsigned (&r)[N], const void* global) { host_load(r, global, 4 * N); }
 inline void ldmatrix(unsigned (&r)[4], const void* row) { host_ldmatrix(r, row, false); }
