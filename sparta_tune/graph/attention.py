@@ -230,12 +230,18 @@ def _is_product(node: Any) -> bool:
     return name_of(_Parts(node).unscaled(node)) in _PRODUCTS
 
 
-def _hides_strides(node: Node) -> bool:
-    return all(
-        name_of(user) in ("contiguous", "reshape", "flatten")
-        or (name_of(user) in ("transpose", "permute") and _hides_strides(user))
-        for user in node.users
-    )
+def _hides_strides(node: Node, like: Tensor) -> bool:
+    """Whether its readers give the same strides if it is laid out as `like` is."""
+
+    def hides(user: Node) -> bool:
+        name = name_of(user)
+        if name in ("transpose", "permute") and user.all_input_nodes == [node]:
+            return _hides_strides(user, getattr(like, name)(*user.args[1:], **user.kwargs))
+        if name == "reshape" and sizes(user) == sizes(node):
+            return _hides_strides(user, like)
+        return name == "contiguous" or (name in ("reshape", "flatten") and like.is_contiguous())
+
+    return all(map(hides, node.users))
 
 
 def _projection(node: Any) -> Any:
@@ -263,7 +269,8 @@ def _match(node: Node) -> Match | None:
         return None
     if mask is not None and not (0 < len(sizes(mask)) <= len(sizes(node))):
         return None
-    by_token = len(sizes(node)) == 3 or _hides_strides(node) or is_contiguous(node, (0, 2, 1, 3))
+    like = torch.empty(q[0], q[2], q[1], v[3], device="meta").transpose(1, 2)
+    by_token = len(sizes(node)) == 3 or is_contiguous(node, (0, 2, 1, 3)) or _hides_strides(node, like)
     if not (by_token or is_contiguous(node)):
         return None
     form = Form((q[1], k[1], q[3], v[3]), scale, causal, zeros, fill, parts.transposed, not by_token)

@@ -36,6 +36,8 @@ from sparta_tune.runtime.conv import Conv2d
 _MOST_STAGES = 4
 _LARGEST_UNPRUNED = 1 << 20
 """Entries. Torch's own kernel gains more on a larger weight than fusion would."""
+_LEAST_INTERLEAVED = 8
+"""Channels. The kernel transposes whole vectors of them, so torch makes a narrower image planar first."""
 _CHANNELS_LAST = (0, 2, 3, 1)
 _INNER = "sparta_tune_inner"
 """In the `meta` of a region's result that only regions read."""
@@ -171,6 +173,7 @@ def _match(links: list[_Link]) -> Match:
     inputs: list[Any] = [nodes[0].args[0]]
     inputs += [operand for operand in last.sum.args if operand not in nodes] if last.sum else []
     last_in, last_out = (_is_last(node) and _INNER not in node.meta for node in (inputs[0], nodes[-1]))
+    last_in = last_in and links[0].stage.ins >= _LEAST_INTERLEAVED
     if last_out:  # Unfused, the nodes might hand a planar input's layout on.
         output = nodes[-1]
         with output.graph.inserting_after(output):

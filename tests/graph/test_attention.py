@@ -43,7 +43,7 @@ def written_out(q, k, v, mask):
 
 def filled(q, k, v, mask):
     scores = torch.matmul(q * -0.3, k.permute(0, 1, 3, 2)).masked_fill(~mask, -1e9)
-    return scores.softmax(3).matmul(v).view(-1, DIM)
+    return scores.softmax(3).matmul(v).reshape(q.shape).view(-1, DIM)
 
 
 def flattened(q, k, v, mask):

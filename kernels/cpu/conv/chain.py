@@ -55,7 +55,7 @@ class _Step(NamedTuple):
 
 
 def _members(device: Cpu) -> int:
-    """Output channels in a register tile, where they share their weights' places."""
+    """Output channels in a register tile."""
     return device.registers // 8
 
 
@@ -76,11 +76,15 @@ def _steps(problem: Problem, band: int, rows: int, device: Cpu) -> list[_Step | 
 
 def _fastest(conv: Problem, band: int, device: Cpu) -> _Step | None:
     """By the estimates. A window's bands are larger, since each copies a border."""
-    knobs = {"vectors": VECTORS, "band": band if Window.of(conv).taps == 1 else 4 * band}
-    tiles = [knobs | {"members": 2, "shared": False}]
+    knobs = {
+        "vectors": VECTORS,
+        "members": _members(device),
+        "band": band if Window.of(conv).taps == 1 else 4 * band,
+    }
+    tiles = [knobs | {"shared": False}]
     padding, alike = block.least_padding(conv.mask, _members(device), 1)
     if block.is_worth_trying(conv.mask, padding):
-        tiles.append(knobs | {"members": _members(device), "shared": True, "alike": alike})
+        tiles.append(knobs | {"shared": True, "alike": alike})
     steps = [
         _Step(conv, layout, direct.Direct("", layout["shared"]).work(conv, layout, device))
         for tile in tiles
@@ -98,7 +102,7 @@ def _chosen(problem: Problem, config: Config, device: Cpu) -> list[_Step]:
 class DirectChain(Family[Cpu]):
     name = "direct"
     op = "conv_chain"
-    layout_version = 1
+    layout_version = 2
 
     def configs(self, problem: Problem, device: Cpu) -> Iterable[Config]:
         if not all(map(direct.serves, convolutions(problem))):

@@ -59,7 +59,7 @@ def _pool(given: Arguments, lanes: int, stride: int, worker: Expr, queues: Queue
 def build(
     lanes: int, members: int, strides: list[int], smooth: list[str], last_in: bool, last_out: bool
 ) -> Any:
-    tile = Tile(lanes, VECTORS, 2)
+    tile = Tile(lanes, VECTORS, members)
     with function() as f:
         given = f.arguments(SIGNATURE)
 
@@ -72,7 +72,7 @@ def build(
                     planes_kernel.stage_interleaved(lanes, region, planes, given.stride_h, given.stride_w)
 
         each_apart = partial(accumulate, tile, multiply=apart)
-        shared = partial(accumulate, Tile(lanes, VECTORS, members), multiply=partial(together, name="share"))
+        shared = partial(accumulate, tile, multiply=partial(together, name="share"))
 
         def add_products(*arguments: Any) -> list[str]:
             with when(given.shared == 0):
