@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from sparta_tune.calibration.batches import Padding
+from sparta_tune.calibration.batches import Padding, layer_by_layer
 from sparta_tune.sparsify.layers import is_conv1d
 from sparta_tune.sparsify.pruning import Target
 
@@ -77,16 +77,13 @@ def listening(model: nn.Module, targets: Iterable[Target], listener: Listener) -
             finally:
                 busy = False
 
-    with padding.following(model), contextlib.ExitStack() as stack:
+    with padding.following(model), layer_by_layer(), contextlib.ExitStack() as stack:
         for module in model.modules():
             if isinstance(module, nn.MultiheadAttention):
                 if module in by_module or module.out_proj in by_module:
                     stack.enter_context(module.register_forward_pre_hook(before_attention, with_kwargs=True))
             elif module in by_module:
                 stack.enter_context(module.register_forward_pre_hook(before_layer, with_kwargs=True))
-        # Torch's fused transformer calls no layer, and packs its tokens into nested tensors.
-        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-        torch.backends.mha.set_fastpath_enabled(False)
         yield
 
 

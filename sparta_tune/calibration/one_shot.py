@@ -17,7 +17,7 @@ from sparta_tune.model.progress import progress_bar
 from sparta_tune.model.sample import Sample
 from sparta_tune.sparsify import pruning, solvers
 from sparta_tune.sparsify.checks import computable, proportion, require_values
-from sparta_tune.sparsify.initialisers import InitMethod, Sparsity, topk
+from sparta_tune.sparsify.initialisers import InitMethod, Sparsity, make_init_method, topk
 from sparta_tune.sparsify.pruning import Target, Types
 from sparta_tune.sparsify.shapers import ScoreShaper, Shaped
 
@@ -51,6 +51,10 @@ def prune(
     It warns where most weights are in layers of other types. After an error or Ctrl-C, no weight has changed.
     """
     if method not in METHODS:
+        try:
+            make_init_method(method)
+        except ValueError as error:
+            raise ValueError(f"{error}. With calibration, there are also 'wanda' and 'sparsegpt'") from None
         if calibration is not None:
             raise ValueError(f"calibration is for the methods 'wanda' and 'sparsegpt', not {method!r}")
         return pruning.prune(model, sparsity, method, score_shaper, types=types, exclude=exclude)

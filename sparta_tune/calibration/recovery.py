@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from sparta_tune.backends.cpu.features import host_features
-from sparta_tune.calibration.batches import evaluating, require_batches
+from sparta_tune.calibration.batches import evaluating, layer_by_layer, require_batches
 from sparta_tune.calibration.distillation import Batches, Distillation, Loss
 from sparta_tune.calibration.student import Student
 from sparta_tune.model import Report, restore, tune
@@ -102,7 +102,7 @@ def recover(
     steps = _DEFAULT_STEPS if steps is None and time_budget is None else steps
     deadline = math.inf if time_budget is None else started + time_budget
 
-    with torch.inference_mode(False), torch.enable_grad(), evaluating(teacher):
+    with torch.inference_mode(False), torch.enable_grad(), evaluating(teacher), layer_by_layer():
         run = _Run(model, teacher, Batches(batches), learning_rate, loss, autocast)
         if goal is not None:
             run.student.require_sparser(goal, score_shaper)

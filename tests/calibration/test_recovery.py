@@ -139,6 +139,15 @@ def test_logits_are_compared_by_divergence_without_padding_and_embeddings_stay()
     assert torch.equal(model.model.embed_tokens.weight, teacher.model.embed_tokens.weight)
 
 
+def test_torchs_own_transformer_trains_under_autocast():
+    teacher = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2)
+    model, padding = copy.deepcopy(teacher), padded(0)["attention_mask"] == 0
+    sparsify.prune(model, 0.5)
+    batch = {"src": torch.randn(6, 12, 16), "src_key_padding_mask": padding}
+    found = recover(model, teacher, [batch], steps=12, autocast=True)
+    assert found.loss_after < 0.8 * found.loss_before
+
+
 def test_a_loss_of_ones_own_and_a_frozen_layer(case):
     model, teacher, batches = case
     frozen = copy.deepcopy(model[0].requires_grad_(False))
