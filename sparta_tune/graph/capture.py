@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
-from torch import is_grad_enabled, nn
+from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_compiling
 from torch.fx import GraphModule
 
@@ -20,6 +20,7 @@ from sparta_tune.graph.region import Region
 from sparta_tune.graph.rewrite import rewrite
 from sparta_tune.runtime import dispatch, library
 from sparta_tune.runtime.saved import require_readable, versioned
+from sparta_tune.runtime.tensors import is_ordinary
 from sparta_tune.torch_internals import dynamo, has_global_hooks, is_transformed, may_autocast
 
 MOST_TRACES = 8
@@ -81,10 +82,10 @@ class Capture:
         kind = (*map(_kind, args), *((name, _kind(value)) for name, value in kwargs.items()))
         if self.traces > MOST_TRACES or kind in self._failed or dispatch.observers:
             return _MISS
-        if hooked := hooked_module(self.module):
-            if self.on_failure:
-                self._fail(kind, f"{'.'.join(filter(None, [self.name, hooked]))} has a hook")
+        if any(isinstance(leaf, Tensor) and not is_ordinary(leaf) for leaf in (*args, *kwargs.values())):
             return _MISS
+        if why := _obstacle(self.module, self.name):
+            return self._fail(kind, why) if self.on_failure else _MISS
         with _tracing:
             # Another thread may have traced this call meanwhile.
             if (found := dynamo().run_cached(self._entry, forward, args, kwargs)) is not _MISS:
@@ -132,12 +133,18 @@ def _kind(value: Any) -> Any:
     return value if isinstance(value, bool) else type(value)
 
 
-def hooked_module(root: nn.Module) -> str:
-    """The name of a module inside `root` whose hooks expect to be run by Python on each call, if any."""
-    for name, module in root.named_modules():
-        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values()) if name else ()
+def _obstacle(root: nn.Module, name: str) -> str:
+    """Why a graph of `root` would not do what Python does on each call, if so."""
+    for own, module in root.named_modules(prefix=name):
+        hooks = (
+            () if module is root else (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        )
         if any(not str(getattr(hook, "__module__", "")).startswith(_HARMLESS_HOOKS) for hook in hooks):
-            return name
+            return f"{own} has a hook"
+        if isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", False):
+            return (
+                "nn.TransformerEncoder drops padding only outside a graph, so its layers are fused one by one"
+            )
     return ""
 
 

@@ -35,9 +35,10 @@ TENSORS = [f"tensor_{number}" for number in range(MOST_TENSORS)]
 SIGNATURE = Signature(
     *TENSORS,
     "packed scratch rows threads panels team",
-    "code:int64 tasks:int64 task_count size indices:uint8",
+    "code:int64 turns:int64 turn_count size indices:uint8",
 )
-"""`team` threads share a panel and its `size` bytes of scratch, whose first `COUNTERS` count its tasks."""
+"""`team` threads share a panel and its `size` bytes of scratch. Those start with `COUNTERS` bytes, and a
+flag for each task."""
 COUNTERS = 256
 _ORDER = (None, *PRECISIONS)
 _STEP_CYCLES = {"input": 3, "linear": 3, "add": 1, "mul": 1, "affine": 1, "relu": 1}
@@ -85,7 +86,7 @@ def _sharing(rows: int, threads: int, cut: Cut, lanes: int) -> tuple[int, int]:
 class Panels(Family[Cpu]):
     name = "panels"
     op = "chain"
-    layout_version = 1
+    layout_version = 2
 
     def configs(self, problem: Problem, device: Cpu) -> Iterable[Config]:
         if problem.dtype not in DTYPES or problem.mask.nnz > slices.MOST_ENTRIES:
@@ -156,7 +157,10 @@ class Panels(Family[Cpu]):
     def plan(self, problem: Problem, config: Config, device: Cpu, kernel: Any) -> Plan:
         small, cut = _shrunk(problem), _cut(config)
         layout = Layout(small.chain, small.masks, _chosen(small, config), cut, device)
-        programs = alone(Lowering(layout, True).jobs), in_stages(Lowering(layout, False).jobs)
+        programs = (
+            alone(Lowering(layout, True).jobs),
+            in_stages(Lowering(layout, False).jobs, max(2, cut.parts)),
+        )
         return Plan(
             _runner(problem, cut, device.lanes, kernel, layout.indices, programs),
             lambda values: layout.pack(small.stored(values)),
@@ -173,14 +177,14 @@ def _runner(
     chain, dtype, cpu = Chain.of(problem.params), problem.dtype, torch.device("cpu")
     widths = [chain.steps[index].width for index in chain.outputs]
     unused = dict.fromkeys(TENSORS[len(chain.indices("input")) + len(widths) :], 0)
-    sizes = [round_up(COUNTERS + program.size, 4096) for program in programs]
+    sizes = [round_up(COUNTERS + 64 * len(program.turns) + program.size, 4096) for program in programs]
     calls = [
         SIGNATURE.bind(
             kernel,
             **unused,
             code=own.code,
-            tasks=own.tasks,
-            task_count=len(own.tasks),
+            turns=own.turns,
+            turn_count=len(own.turns),
             size=size,
             indices=indices,
         )
@@ -240,13 +244,13 @@ class _Rounding(Panels):
 class PanelsBfloat16(_Rounding):
     name = "panels_bfloat16"
     precision = "bfloat16"
-    layout_version = 1
+    layout_version = 2
 
 
 class PanelsInt8(_Rounding):
     name = "panels_int8"
     precision = "int8"
-    layout_version = 1
+    layout_version = 2
 
 
 FAMILIES = [Panels(), PanelsBfloat16(), PanelsInt8()]

@@ -1,15 +1,19 @@
 """The kernel of `panels.py`: threads take tasks, and run their instructions.
 
-A thread waits only for tasks that others have already taken, so any number of threads, even one, gets
-through.
+In a team, a thread has its own tasks, whose buffers stay in its cache. It takes another's only after a wait,
+so that any number of threads, even one, gets through.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ..spmm.int8.dot_kernel import dot_ir
 from ..tir.builder import (
+    FREE_REGISTERS_IR,
     OPAQUE_IR,
     ROLLED_IR,
+    Array,
     Expr,
     T,
     ceildiv,
@@ -26,12 +30,13 @@ from ..tir.stealing import STEALING_IR
 from .instructions_kernel import INSTRUCTIONS, Instruction, Panel
 from .panels import COUNTERS, SIGNATURE, TENSORS
 from .products import KINDS
-from .products_kernel import ROUNDINGS, multiply
-from .program import CODES, FIELDS
+from .products_kernel import ROUNDINGS, multiply, opaque_vector_ir
+from .program import CODES, FIELDS, TURN
 
 _WAITING_IR = """
 declare i32 @sched_yield()
-define void @sparta_wait(ptr %counter, i64 %least) alwaysinline {
+; The count, once it is at least %least. With %brief, it gives up after a few microseconds.
+define i64 @sparta_wait(ptr %counter, i64 %least, i64 %brief) alwaysinline {
 start:
   br label %look
 look:
@@ -41,13 +46,16 @@ look:
   br i1 %ready, label %end, label %again
 again:
   %more = add i32 %looks, 1
-  %long = icmp ugt i32 %more, 20000
-  br i1 %long, label %rest, label %look
+  %long = icmp ugt i32 %more, 10000
+  br i1 %long, label %tired, label %look
+tired:
+  %enough = icmp sgt i64 %brief, 0
+  br i1 %enough, label %end, label %rest
 rest:
   %status = call i32 @sched_yield()
   br label %look
 end:
-  ret void
+  ret i64 %done
 }
 define void @sparta_finish(ptr %counter) alwaysinline {
   %done = atomicrmw add ptr %counter, i64 1 release
@@ -59,7 +67,13 @@ _DONE = COUNTERS // 16
 
 def build(lanes: int, vectors: int, vector_registers: int, kinds: list[int], dot: str, dtype: str) -> Any:
     forms = {KINDS[kind].form for kind in kinds}
-    llvm = STEALING_IR + ROLLED_IR + OPAQUE_IR + _WAITING_IR
+    llvm = (
+        STEALING_IR
+        + ROLLED_IR
+        + OPAQUE_IR
+        + _WAITING_IR
+        + (opaque_vector_ir(lanes) + FREE_REGISTERS_IR) * (lanes >= 8)
+    )
     llvm += dot_ir(dot, lanes).replace("@sparta_dot(", "@sparta_dot_bytes(") if dot else ""
     llvm += pieces_ir("float32", True) if "pairs" in forms else ""
     with function() as f:
@@ -68,39 +82,71 @@ def build(lanes: int, vectors: int, vector_registers: int, kinds: list[int], dot
         with loop(T.Select(is_alone, integer(1), given.panels), name="team") as team:
             counters = f.array(given.scratch + team * given.size, "int64", "counters")
             counters[0], counters[_DONE] = integer(0), integer(0)
+            with loop(T.truncdiv(given.turn_count, 2), name="task") as task:
+                counters[_flag(task)] = integer(0)
         with workers(given.threads, llvm=llvm) as worker:
             team = let(T.Select(is_alone, worker, T.truncmod(worker, given.panels)), "team")
             own = let(given.scratch + team * given.size, "own")
+            buffers = let(own + COUNTERS + 64 * given.turn_count, "buffers")
             counters = f.array(T.Select(is_alone, given.scratch, own), "int64", "counters")
-            code, tasks = given.arrays("code tasks", "int64")
-            tensors = registers(len(TENSORS), "tensors", "int64")
+            (code,), tensors = given.arrays("code"), registers(len(TENSORS), "tensors", "int64")
             for number, name in enumerate(TENSORS):
                 tensors[number] = getattr(given, name)
-            ticket = registers(1, "ticket", "int64")
-            ticket[0] = T.call_extern("int64", "sparta_take", counters.address())
-            with T.While(ticket[0] < T.Select(is_alone, given.panels, given.task_count)):
-                task = let(T.Select(is_alone, integer(0), ticket[0]), "task")
-                top, rows = _rows(given, lanes, let(T.Select(is_alone, ticket[0], team)))
+            with (
+                _tasks(given, counters, worker) as (number, first, end),
+                loop(first, end, "instruction") as at,
+            ):
+                top, rows = _rows(given, lanes, let(T.Select(is_alone, number, team)))
                 panel = Panel(
                     lanes, vectors, dtype, dot, tensors, top, rows, let(ceildiv(rows, lanes), "used")
                 )
-                T.evaluate(T.call_extern("void", "sparta_wait", counters.address(_DONE), tasks[3 * task + 2]))
-                with loop(let(tasks[3 * task]), let(tasks[3 * task + 1]), "instruction") as at:
-                    now = Instruction(
-                        code, let(at * len(FIELDS)), own + COUNTERS, given.indices, given.packed
-                    )
-                    which = let(code[at * len(FIELDS)], "which")
-                    for name, emit in (
-                        INSTRUCTIONS | {n: r for n, r in ROUNDINGS.items() if n in forms}
-                    ).items():
-                        with when(which == CODES.index(name)):
-                            emit(panel, now)
-                    for kind in kinds:
-                        with when(which == CODES.index("multiply") + kind):
-                            multiply(panel, now, KINDS[kind], KINDS[kind].members(vectors, vector_registers))
-                T.evaluate(T.call_extern("void", "sparta_finish", counters.address(_DONE)))
-                ticket[0] = T.call_extern("int64", "sparta_take", counters.address())
+                now = Instruction(code, let(at * len(FIELDS)), buffers, given.indices, given.packed)
+                which = now["code"]
+                for name, emit in (INSTRUCTIONS | {n: r for n, r in ROUNDINGS.items() if n in forms}).items():
+                    with when(which == CODES.index(name)):
+                        emit(panel, now)
+                for kind in kinds:
+                    with when(which == CODES.index("multiply") + kind):
+                        multiply(panel, now, KINDS[kind], KINDS[kind].members(vectors, vector_registers))
     return f.schedule()
+
+
+def _flag(task: Expr) -> Expr:
+    return COUNTERS // 8 + 16 * task
+
+
+@contextmanager
+def _tasks(given: Any, counters: Array, worker: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
+    """A loop over what this worker gets to run: the panel if it is alone, and the task's instructions."""
+    is_alone, (turns,), done = given.team == 1, given.arrays("turns"), counters.address(_DONE)
+    state = registers(2, "state", "int64")  # the panel or the turn, and whether its task is taken
+
+    def take(counter: Expr) -> Expr:
+        return T.call_extern("int64", "sparta_take", counters.address(counter))
+
+    def wait(least: Expr, brief: bool) -> Expr:
+        return let(T.call_extern("int64", "sparta_wait", done, least, integer(int(brief))), "done")
+
+    state[0], state[1] = T.if_then_else(is_alone, take(0), integer(0)), integer(0)
+    with T.While(state[0] < T.Select(is_alone, given.panels, given.turn_count)):
+        number = let(state[0], "number")
+        at = let(T.Select(is_alone, integer(0), number * len(TURN)))
+        first, end, task, stage, stage_end, is_others = (
+            let(turns[at + i], name) for i, name in enumerate(TURN)
+        )
+        with when(given.team > 1):
+            state[1] = integer(1)
+            is_own = T.truncmod(task - stage, given.team) == T.truncdiv(worker, given.panels)
+            with (
+                when(T.Or(is_others == 1, is_own)),
+                when(wait(stage, brief=False) < stage_end),
+                when(wait(stage_end * is_others, brief=True) < stage_end),
+            ):
+                state[1] = take(_flag(task))
+        with when(state[1] == 0):
+            yield number, first, end
+            T.evaluate(T.call_extern("void", "sparta_finish", done))
+        state[0] = T.if_then_else(is_alone, take(0), number + 1)
 
 
 def _rows(given: Any, lanes: int, panel: Expr) -> tuple[Expr, Expr]:

@@ -36,7 +36,9 @@ class Kind(NamedTuple):
         return {"pairs": 2, "quads": 4}.get(self.form, 1)
 
     def members(self, vectors: int, registers: int) -> int:
-        return (registers // 2 if self.shared else 8) // vectors
+        return (
+            registers // 2 // vectors if self.shared else min(max(4, 8 // vectors), registers // 2 // vectors)
+        )
 
 
 KINDS = [

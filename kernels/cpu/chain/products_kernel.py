@@ -1,7 +1,10 @@
 """The instructions that round a piece to a product's form, and that multiply it. See `products.py`."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
+
+from tvm import tirx
 
 from ..spmm.int8.dot_kernel import LEAST_BYTE, interleave, spread
 from ..spmm.int8.quantisation import HALF_SPAN, LEAST_SIZE
@@ -13,6 +16,7 @@ from ..tir.builder import (
     block,
     broadcast,
     ceildiv,
+    free_registers,
     let,
     loop,
     opaque,
@@ -28,7 +32,17 @@ from .instructions_kernel import Instruction, Panel
 from .products import Kind
 
 _AHEAD = 512
-"""How many members' steps ahead the weight is prefetched, where members share their columns."""
+"""How many members' steps ahead the weight is prefetched."""
+
+
+def opaque_vector_ir(lanes: int) -> str:
+    """Hides where a vector came from, or LLVM would turn each shuffle of it back into a load. For x86."""
+    floats = f"<{lanes} x float>"
+    return f"""
+    define {floats} @sparta_opaque_vector({floats} %value) alwaysinline {{
+      %same = call {floats} asm "", "=v,0"({floats} %value) memory(none) nounwind willreturn
+      ret {floats} %same
+    }}"""
 
 
 def _scale(panel: Panel, now: Instruction, source: Array, count: Expr) -> Callable[[Expr, Expr], Expr]:
@@ -129,18 +143,37 @@ def multiply(panel: Panel, now: Instruction, kind: Kind, members: int) -> None:
 def _multiply(panel: Panel, now: Instruction, kind: Kind, members: int, vectors: int) -> None:
     lanes, height, is_int8 = panel.lanes, panel.height, kind.precision == "int8"
     held = {None: "float32", "bfloat16": "uint32", "int8": "int32"}[kind.precision]
-    (source, values), (offsets,) = now.arrays("source values", held), now.arrays("offsets", "uint16")
+    together = 1 if kind.shared else 4 if kind.form == "bytes" else min(4, members)
+    (source, values), (words,) = (
+        now.arrays("source values", held),
+        now.arrays("offsets", f"uint{16 * together}"),
+    )
     starts, targets, totals, zero_points = now.arrays("starts targets totals other", "int32")
     target, bias, scales, row_scales = now.arrays("target bias scales other")
-    (fours,), rows = now.arrays("offsets", "uint64"), range(0, vectors * lanes, lanes)
+    rows = range(0, vectors * lanes, lanes)
 
-    def columns(index: Expr) -> list[Expr]:
-        if kind.form == "bytes":
-            word = opaque(fours[index])
-            picked = [let(source.load(2 * opaque((word >> 16 * c) & 0xFFFF), lanes)) for c in range(4)]
-            return interleave(picked)[:vectors]
-        start = 2 * opaque(offsets[index])
-        return [let(source.load(start + row, lanes)) for row in rows]
+    def columns(step: Expr) -> Iterator[list[Expr]]:
+        """Each member's vectors, or those of all. Loads limit the loop, so offsets come several to a word."""
+        count = 1 if kind.shared else members * (4 if kind.form == "bytes" else 1)
+        for first in range(0, count, together):
+            word = opaque(words[step * (count // together) + first // together])
+            starts = (2 * opaque((word >> 16 * i) & 0xFFFF) for i in range(together))
+            if kind.form == "bytes":
+                yield interleave([let(source.load(start, lanes)) for start in starts])[:vectors]
+            else:
+                yield from ([let(source.load(start + row, lanes)) for row in rows] for start in starts)
+
+    def weights(step: Expr) -> Iterator[Expr]:
+        """For the same reason, four members' floats come in one load, and are spread by shuffles."""
+        for first in range(0, members, 4):
+            if kind == Kind("floats", False) and members % 4 == 0 and lanes >= 8:
+                four = let(values.load(step * members + first, 4))
+                quads = tirx.Shuffle([four] * (lanes // 4), [T.int32(lane) for lane in range(lanes)])
+                quads = let(T.call_extern(vector_type("float32", lanes), "sparta_opaque_vector", quads))
+                yield from (shuffle(quads, quads, [i - i % 4 + m for i in range(lanes)]) for m in range(4))
+            else:
+                for m in range(first, min(first + 4, members)):
+                    yield let(broadcast(values[step * members + m].astype(held), lanes))
 
     def product(acc: Expr, column: Expr, weight: Expr) -> Expr:
         if is_int8:
@@ -148,17 +181,16 @@ def _multiply(panel: Panel, now: Instruction, kind: Kind, members: int, vectors:
         return pieces.dot(acc, column, weight) if kind.precision else acc + column * weight
 
     with loop(now["first"], now["end"], "slice") as s, block(f"slice_{kind.form}_{kind.shared}_{vectors}"):
+        if lanes >= 8:
+            free_registers()
         acc = registers(members * height, dtype="int32" if is_int8 else "float32")
         for m in range(members):
             for row in rows:
                 acc.store(m * height + row, broadcast(T.int32(0) if is_int8 else 0.0, lanes))
         with loop(let(starts[s]), let(starts[s + 1]), "step") as step, rolled():
-            common = columns(step) if kind.shared else None
-            if kind.shared:
-                values.prefetch(step * members + _AHEAD, level=1)
-            for m in range(members):
-                weight = let(broadcast(values[step * members + m].astype(held), lanes))
-                for row, column in zip(rows, common or columns(step * members + m), strict=True):
+            values.prefetch(step * members + _AHEAD, level=1)
+            for m, own, weight in zip(range(members), itertools.cycle(columns(step)), weights(step)):
+                for row, column in zip(rows, own, strict=True):
                     acc.store(m * height + row, product(acc.load(m * height + row, lanes), column, weight))
         for m in range(members):
             entry = let(targets[s * members + m], "entry")

@@ -25,6 +25,8 @@ CODES = (
     *("relu", "gelu", "gelu_tanh", "silu", "quick_gelu", "multiply"),
 )
 """A product's code is that of "multiply", plus the position of its kind."""
+TURN = "first", "end", "task", "stage", "stage_end", "is_others"
+"""A task's instructions, its number, and the numbers of its stage's tasks."""
 _LINE = 64
 
 
@@ -54,8 +56,8 @@ class Job:
 @dataclass(frozen=True)
 class Program:
     code: np.ndarray
-    tasks: np.ndarray
-    """For each: its first instruction, the end, and how many tasks must be done before it starts."""
+    turns: np.ndarray
+    """What each thread goes through, as `TURN` says. A stage's tasks come twice: as its own, and as others'."""
     size: int
     """Bytes of scratch."""
 
@@ -68,11 +70,11 @@ def alone(jobs: Sequence[Job]) -> Program:
         job = next(job for job in left if all(earlier in done for earlier in job.after))
         left.remove(job)
         done[job] = None
-    program = _assemble([[[job]] for job in done])
-    return Program(program.code, np.array([[0, len(program.code), 0]]), program.size)
+    program = _assemble([[[job]] for job in done], 1)
+    return Program(program.code, np.array([[0, len(program.code), 0, 0, 1, 0]]), program.size)
 
 
-def in_stages(jobs: Sequence[Job]) -> Program:
+def in_stages(jobs: Sequence[Job], team: int) -> Program:
     """A light job joins the task that makes what it reads, if that is one task."""
     _link(jobs)
     stages: dict[int, list[list[Job]]] = defaultdict(list)
@@ -87,7 +89,7 @@ def in_stages(jobs: Sequence[Job]) -> Program:
             stages[stage].append([])
         stages[stage][task].append(job)
         places[job] = stage, task
-    return _assemble([stages[stage] for stage in sorted(stages)])
+    return _assemble([stages[stage] for stage in sorted(stages)], team)
 
 
 def _link(jobs: Sequence[Job]) -> None:
@@ -97,41 +99,43 @@ def _link(jobs: Sequence[Job]) -> None:
         writers[job.writes].append(job)
 
 
-def _assemble(stages: Sequence[Sequence[Sequence[Job]]]) -> Program:
-    """A buffer is free after the stage of its last use. The last one freed, still cached, goes first."""
+def _assemble(stages: Sequence[Sequence[Sequence[Job]]], team: int) -> Program:
+    """A buffer is free after the stage of its last use. The last one freed, still cached, goes first.
+
+    It stays with the thread that wrote it, since to write what another core holds is slow.
+    """
     readers = Counter(
         buffer for stage in stages for task in stage for job in task for buffer in set(job.reads)
     )
     unread, size = readers.copy(), 0
     places: dict[Buffer, int] = {}
-    free: dict[int, list[int]] = defaultdict(list)
+    homes: dict[Buffer, list[int]] = {}
+    free: dict[tuple[int, int], list[int]] = defaultdict(list)
     code: list[list[int]] = []
-    tasks: list[tuple[int, int, int]] = []
+    turns: list[list[int]] = []
     for stage in stages:
-        before, spent = len(tasks), []
-        for task in stage:
+        before, tasks, spent = len(turns) // 2, [], []
+        for position, task in enumerate(stage):
             first = len(code)
             for job in task:
                 taken = None
                 if (target := job.writes) and target not in places:
+                    home = homes[target] = free[target.size, position % team]
                     if job.overwrites and readers[job.reads[0]] == 1:
                         taken = job.reads[0]
                         places[target] = places[taken]
-                    elif free[target.size]:
-                        places[target] = free[target.size].pop()
+                    elif home:
+                        places[target] = home.pop()
                     else:
                         places[target], size = size, size + -(-target.size // _LINE) * _LINE
                 unread.subtract(set(job.reads))
-                spent += [
-                    buffer
-                    for buffer in dict.fromkeys(job.reads)
-                    if not unread[buffer] and buffer is not taken
-                ]
+                spent += [read for read in dict.fromkeys(job.reads) if not unread[read] and read is not taken]
                 code += [[_number(own.get(name, 0), places) for name in FIELDS] for own in job.instructions]
-            tasks.append((first, len(code), before))
+            tasks.append([first, len(code), before + position, before, before + len(stage)])
+        turns += [[*task, is_others] for is_others in (0, 1) for task in tasks]
         for buffer in spent:
-            free[buffer.size].append(places[buffer])
-    return Program(np.array(code, np.int64), np.array(tasks, np.int64), size)
+            homes[buffer].append(places[buffer])
+    return Program(np.array(code, np.int64), np.array(turns, np.int64), size)
 
 
 def _number(value: Any, places: dict[Buffer, int]) -> int:
