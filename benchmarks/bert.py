@@ -32,7 +32,7 @@ def with_csr(model: nn.Module) -> nn.Module:
 
 
 def tune_or_load(model: nn.Module, ids: Tensor, precision: str | None, arguments: argparse.Namespace) -> None:
-    options = {"cache_dir": arguments.cache_dir, "precision": precision}
+    options = {"cache_dir": arguments.cache_dir, "precision": precision, "fuse": arguments.fuse}
     title, before, start = precision or "float32", peak_megabytes(), time.monotonic()
     if arguments.load:
         sparta_tune.load(model, ids, strict=True, **options)
@@ -52,6 +52,7 @@ def main() -> None:
     parser = linear.parser(__doc__)
     parser.add_argument("--batches", type=int, nargs="+", default=[8, 1])
     parser.add_argument("--precision", nargs="+", choices=["float32", *PRECISIONS], default=["float32"])
+    parser.add_argument("--fuse", action="store_true")
     parser.add_argument("--blocks", type=int, default=12, help="keep only so many, for a quick trial")
     parser.add_argument("--max-trials", type=int)
     parser.add_argument("--load", action="store_true", help="only time `load` from the cache")
@@ -78,7 +79,8 @@ def main() -> None:
                 ours[f"sparta_tune, {name}, compiled"] = peers.compiled(model)
             if arguments.against:
                 ours[f"the other cache, {name}"] = other = copy.deepcopy(dense)
-                sparta_tune.load(other, ids, cache_dir=arguments.against, strict=True, precision=precision)
+                options = {"precision": precision, "fuse": arguments.fuse, "strict": True}
+                sparta_tune.load(other, ids, cache_dir=arguments.against, **options)
         if not arguments.load:
             peers.race(
                 arguments, dense, ours | ({"torch CSR": with_csr(dense)} if arguments.csr else {}), ids

@@ -25,12 +25,13 @@ def run(description: str | None, workloads: Sequence[Callable[[Bench], None]], s
     parser.add_argument("--cache-dir", help="by default, the user's cache")
     parser.add_argument("--time-budget", type=float, help="seconds for each call of tune")
     parser.add_argument("--max-trials", type=int, help="candidates for each problem")
+    parser.add_argument("--fuse", action="store_true")
     parser.add_argument("--seconds", type=float, default=seconds, help="how long to time each comparison")
     parser.add_argument("--rounds", type=int, default=7, help="the fewest timings in each comparison")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(known):
         parser.error(f"unknown workloads {sorted(unknown)}, expected any of {list(known)}")
-    options = {name: getattr(arguments, name) for name in ("cache_dir", "time_budget", "max_trials")}
+    options = {name: getattr(arguments, name) for name in ("cache_dir", "time_budget", "max_trials", "fuse")}
     bench = Bench(
         functools.partial(sparta_tune.tune, **options),
         functools.partial(medians, seconds=arguments.seconds, least=arguments.rounds),

@@ -1,4 +1,4 @@
-"""Prune a small transformer to 90%, tune it and print the report. Nothing is downloaded."""
+"""Prune a small transformer to 90%, tune and fuse it, and print the report. Nothing is downloaded."""
 
 import torch
 from torch import Tensor, nn
@@ -28,8 +28,10 @@ def main() -> None:
     x = torch.randn(2, 128, 768)
     with torch.no_grad():
         before = model(x)
-        print(sparta_tune.tune(model, x))
-        print(f"Outputs differ by {(model(x) - before).norm() / before.norm():.0e}, by relative norm.")
+        for precision in (None, "int8"):
+            print(f"\ntune(model, x, precision={precision!r}, fuse=True)")
+            print(sparta_tune.tune(model, x, precision=precision, fuse=True))
+            print(f"Outputs differ by {(model(x) - before).norm() / before.norm():.0e}, by relative norm.")
 
 
 if __name__ == "__main__":

@@ -29,6 +29,15 @@ def test_a_dropped_output_is_used_again_as_an_ordinary_tensor():
     assert again.resize_(3, 1 << 20).fill_(1).sum() == 3 << 20
 
 
+def test_sizes_that_alternate_each_keep_their_memory():
+    def addresses():
+        held = [output((rows, 1024)) for rows in (700, 1900, 700)]
+        return sorted(y.data_ptr() for y in held)
+
+    first, in_the_way = addresses(), [torch.empty(rows, 1024) for rows in (700, 1900)]
+    assert addresses() == first and not {y.data_ptr() for y in in_the_way} & set(first)
+
+
 def saved_for_backward(y):
     weight = torch.ones(SHAPE, requires_grad=True)
     loss = (weight * y).sum()

@@ -57,7 +57,7 @@ class Job:
 class Program:
     code: np.ndarray
     turns: np.ndarray
-    """What each thread goes through, as `TURN` says. A stage's tasks come twice: as its own, and as others'."""
+    """What each thread goes through, as `TURN` says. Tasks come twice: as its own, and as others'."""
     size: int
     """Bytes of scratch."""
 

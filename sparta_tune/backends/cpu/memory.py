@@ -1,4 +1,4 @@
-"""Each thread's memory that outlives a call: the kernels' scratch, and the last large output."""
+"""Each thread's memory that outlives a call: the kernels' scratch, and the last few large outputs."""
 
 import math
 import threading
@@ -10,16 +10,19 @@ from torch import Tensor
 from sparta_tune.torch_internals import is_only_user
 
 _CPU = torch.device("cpu")
-_LEAST_RECYCLED, _MOST_RECYCLED = 4 << 20, 128 << 20
-"""Bytes. A smaller block is best left to malloc, which hands out what is still in the cache."""
+_LEAST_RECYCLED, _MOST_RECYCLED = 1 << 20, 128 << 20
+"""Bytes: of one block, below which malloc does as well, and of all that a thread keeps."""
+_MOST_BLOCKS = 12
 
 
 class _Kept(threading.local):
     scratch: Tensor | None = None
     size = 0
     address = 0
-    output: tuple[Tensor, int] | None = None
-    """A flat tensor on the storage of the last large output, and the address that its data had."""
+
+    def __init__(self) -> None:
+        self.outputs: list[tuple[Tensor, int]] = []
+        """A flat tensor on each large output's storage, and the address that its data had. The latest is last."""
 
 
 _kept = _Kept()
@@ -37,7 +40,7 @@ def scratch(size: int) -> int:
 
 
 def recycling_empty(shape: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`torch.empty`, on the last large output's memory if nothing else refers to that any more.
+    """`torch.empty`, on the memory of an earlier output that nothing else refers to any more.
 
     malloc gives large blocks back to the system, and faulting one in again can take far longer than a kernel.
     """
@@ -46,17 +49,25 @@ def recycling_empty(shape: Sequence[int], *, dtype: torch.dtype, device: torch.d
         return torch.empty(size=shape, dtype=dtype, device=device)  # torch parses it faster by name
     flat = _free_output(count, dtype)
     if flat is None:
-        _kept.output = None  # first, so that its memory can be used
+        _make_room(count * dtype.itemsize)  # first, so that the memory can be used
         flat = torch.empty(count, dtype=dtype, device=device)
-        _kept.output = flat, flat.data_ptr()
+    _kept.outputs.append((flat, flat.data_ptr()))
     # Not a view: it has its own version counter, and is an inference tensor only under inference mode.
     return torch.empty(0, dtype=dtype, device=device).set_(flat, 0, shape)  # type: ignore[call-overload]
 
 
 def _free_output(count: int, dtype: torch.dtype) -> Tensor | None:
-    if _kept.output is None:
-        return None
-    flat, address = _kept.output
-    free = flat.numel() == count and flat.dtype is dtype and is_only_user(flat)
-    # Data that has moved was resized, or is now shared with another process.
-    return flat if free and flat.data_ptr() == address else None
+    """Takes out the latest that fits, which is the likeliest to be in the cache."""
+    for position in reversed(range(len(_kept.outputs))):
+        flat, address = _kept.outputs[position]
+        if flat.numel() == count and flat.dtype is dtype and is_only_user(flat):
+            del _kept.outputs[position]
+            # Data that has moved was resized, or is now shared with another process.
+            return flat if flat.data_ptr() == address else None
+    return None
+
+
+def _make_room(size: int) -> None:
+    outputs = _kept.outputs
+    while len(outputs) >= _MOST_BLOCKS or size + sum(flat.nbytes for flat, _ in outputs) > _MOST_RECYCLED:
+        del outputs[0]
