@@ -201,7 +201,5 @@ def race(
     }
     print("\n| Engine | ms | Speed-up | Error |\n| --- | --- | --- | --- |")
     for name, result in results.items():
-        print(
-            f"| {name} | {result.ms:.{1 + (result.ms < 10)}f} | {times['dense torch'] / result.ms:.2f} | {result.error:.1e} |"
-        )
+        print(f"| {name} | {result.ms:.4g} | {times['dense torch'] / result.ms:.2f} | {result.error:.1e} |")
     return results

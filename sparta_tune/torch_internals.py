@@ -208,6 +208,39 @@ def is_plain_fake(value: Any) -> bool:
     return type(value) is _find("_subclasses.FakeTensor")
 
 
+dict_version: Callable[[Any], int] = _find("_C._dynamo.guards.dict_version")
+"""It changes with every change to the dict."""
+
+
+class GuardNode:
+    """An object that guards read. `source` is the expression that gives it."""
+
+    def __init__(self, manager: Any) -> None:
+        self._manager, self.source = manager, str(manager.get_source())
+
+    def children(self) -> list["GuardNode"]:
+        pairs = getattr(self._manager, "get_key_value_managers", dict)().values()
+        found = (*self._manager.get_child_managers(), *(manager for pair in pairs for manager in pair))
+        return [GuardNode(manager) for manager in found if manager is not None]
+
+
+class Traced:
+    """One trace of a function: the code that stands in for it, and its guards."""
+
+    def __init__(self, entry: Any) -> None:
+        self.code, self._manager = entry.code, entry.guard_manager
+
+    def passes(self, arguments: dict[str, Any]) -> bool:
+        return self.code is not None and bool(self._manager.check(arguments))
+
+    def guards(self) -> GuardNode:
+        return GuardNode(self._manager.root)
+
+    def scope(self) -> dict[str, Any]:
+        """The names in its guards' sources, but for `L`, the arguments."""
+        return {**self._manager.closure_vars, **self._manager.global_scope}
+
+
 class Dynamo:
     """Tracing, and looking among a function's graphs, as separate steps."""
 
@@ -217,7 +250,7 @@ class Dynamo:
 
         self.failures = exc.TorchDynamoException, exc.FailOnRecompileLimitHit
         self._config, self._shapes = config, shapes
-        self._set_callback = _find("_C._dynamo.eval_frame.set_eval_frame")
+        self._entries = _find("_C._dynamo.eval_frame._debug_get_cache_entry_list")
 
     def trace(self, function: Callable[..., Any], backend: Callable[..., Any], *arguments: Any) -> Any:
         """Call it as one graph, for inputs of any size, with guards that notice new hooks."""
@@ -228,13 +261,16 @@ class Dynamo:
         ):
             return torch.compile(function, backend=backend, fullgraph=True, dynamic=True)(*arguments)
 
-    def run_cached(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Call a graph that it has, if the guards of one pass, and else the function itself."""
-        before = self._set_callback(False)
-        try:
-            return function(*arguments)
-        finally:
-            self._set_callback(before)
+    def traced(self, function: Callable[..., Any]) -> list[Traced]:
+        return [Traced(entry) for entry in self._entries(function.__code__)]
+
+    def state_test(self) -> Callable[[], bool]:
+        """Whether torch's global settings are as they are now, with no torch function mode."""
+        is_same, modes = (
+            _find("_C._dynamo.guards.GlobalStateGuard")().check,
+            _find("_C._len_torch_function_stack"),
+        )
+        return _never if modes() else lambda: is_same() and not modes()
 
 
 dynamo = functools.cache(Dynamo)

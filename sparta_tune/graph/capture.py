@@ -1,9 +1,10 @@
 """Running a module as a captured graph, where that is sure to give what its own `forward` does.
 
-Dynamo traces the whole call as one graph, and its guards decide whether a later call may use it. Serving only
-looks among the graphs that exist. A call that finds none comes back here, to be traced or to run unfused.
+Dynamo traces the whole call as one graph, and its guards decide whether a later call may use it. A call that
+no graph serves is traced, a bounded number of times, or else runs unfused.
 """
 
+import builtins
 import contextlib
 import threading
 import types
@@ -15,6 +16,7 @@ from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_compiling
 from torch.fx import GraphModule
 
+from sparta_tune.graph.guards import Chooser
 from sparta_tune.graph.nodes import STORED
 from sparta_tune.graph.region import Region
 from sparta_tune.graph.rewrite import rewrite
@@ -26,12 +28,11 @@ from sparta_tune.torch_internals import dynamo, has_global_hooks, is_transformed
 MOST_TRACES = 8
 _HARMLESS_HOOKS = ("sparta_tune.nn.", "transformers.utils.output_capturing")
 """The modules of hooks that keep no state of their own from call to call."""
-_MISS = "sparta_tune: no graph serves this call"
 _tracing = threading.RLock()
 
 
 def _entry(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return (forward(*args, **kwargs),) if is_compiling() else _MISS
+    return (forward(*args, **kwargs),) if is_compiling() else None
 
 
 class Capture:
@@ -49,8 +50,10 @@ class Capture:
         self.reset()
 
     def reset(self) -> None:
-        """Drop the graphs. Dynamo keeps them on a code object, so each capture has a copy of its own."""
-        self._entry = types.FunctionType(_entry.__code__.replace(), globals())
+        """Drop the graphs. Dynamo keeps them on a function's code and globals, so a capture has its own."""
+        scope = {"__name__": __name__, "__builtins__": builtins.__dict__, "is_compiling": is_compiling}
+        self._entry = types.FunctionType(_entry.__code__.replace(), scope)
+        self._choose = Chooser(self._entry).choose
         self._failed: set[Hashable] = set()
         self.traces = 0
 
@@ -73,23 +76,21 @@ class Capture:
         forward = self.__wrapped__
         if is_compiling() or is_grad_enabled() or may_autocast() or is_transformed() or has_global_hooks():
             return forward(*args, **kwargs)
-        found = dynamo().run_cached(self._entry, forward, args, kwargs) if self.traces else _MISS
-        if found is _MISS:
-            found = self._trace(forward, args, kwargs)
-        return forward(*args, **kwargs) if found is _MISS else found[0]
+        run = self._choose(forward, args, kwargs) if self.traces else None
+        found = run(forward, args, kwargs) if run else self._trace(forward, args, kwargs)
+        return found[0] if found else forward(*args, **kwargs)
 
     def _trace(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         kind = (*map(_kind, args), *((name, _kind(value)) for name, value in kwargs.items()))
         if self.traces > MOST_TRACES or kind in self._failed or dispatch.observers:
-            return _MISS
+            return None
         if any(isinstance(leaf, Tensor) and not is_ordinary(leaf) for leaf in (*args, *kwargs.values())):
-            return _MISS
+            return None
         if why := _obstacle(self.module, self.name):
-            return self._fail(kind, why) if self.on_failure else _MISS
+            return self._fail(kind, why) if self.on_failure else None
         with _tracing:
-            # Another thread may have traced this call meanwhile.
-            if (found := dynamo().run_cached(self._entry, forward, args, kwargs)) is not _MISS:
-                return found
+            if run := self._choose(forward, args, kwargs):  # which another thread has traced meanwhile
+                return run(forward, args, kwargs)
             self.traces += 1
             if self.traces > MOST_TRACES:
                 return self._fail(kind, f"it has been traced {MOST_TRACES} times, which is the limit")
@@ -100,7 +101,7 @@ class Capture:
                 cause = getattr(error, "inner_exception", None) or error
                 return self._fail(kind, f"its graph breaks ({str(cause).strip().partition(chr(10))[0]})")
 
-    def _fail(self, kind: Hashable, why: str) -> str:
+    def _fail(self, kind: Hashable, why: str) -> Any:
         self._failed.add(kind)
         if self.on_failure:
             self.on_failure(self, why)
@@ -108,7 +109,6 @@ class Capture:
             warnings.warn(
                 f"{self.name or 'the model'} runs unfused for this kind of call: {why}", stacklevel=4
             )
-        return _MISS
 
     def _backend(self, graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         tensors = (*self.module.named_parameters(self.name), *self.module.named_buffers(self.name))

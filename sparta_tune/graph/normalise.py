@@ -39,10 +39,15 @@ _ARITHMETIC = {"add": operator.add, "mul": operator.mul, "iadd": operator.add, "
 _CASTS = ("to", "float", "type_as", "type")
 
 
-def normalise(graph: Graph) -> None:
-    for node in reversed(list(graph.nodes)):  # questions that only the trace asked would count as readers
-        if not node.users and name_of(node) in ("getattr", "size", "getitem", "dim") and not is_tensor(node):
+def drop_unused(graph: Graph) -> None:
+    """Questions about a tensor whose answers Dynamo has used up would make it an output of its region."""
+    for node in reversed(graph.nodes):
+        if not node.users and name_of(node) in ("getattr", "size", "getitem", "dim", "stride", "numel"):
             graph.erase_node(node)
+
+
+def normalise(graph: Graph) -> None:
+    drop_unused(graph)
     for rule in (_layer, _identity, _chunk, _arithmetic, _activation, _norm, _rms_by_hand, _smooth_by_hand):
         for node in list(graph.nodes):
             if is_tensor(node) and (node.users or rule is _layer):

@@ -12,7 +12,7 @@ from torch import Tensor, is_grad_enabled, nn, strided
 from torch.fx import Graph, GraphModule, Node
 
 from sparta_tune.graph.nodes import example, may_write
-from sparta_tune.graph.normalise import normalise
+from sparta_tune.graph.normalise import drop_unused, normalise
 from sparta_tune.graph.region import Match, Pattern, Region
 from sparta_tune.runtime.dispatch import Kernel
 from sparta_tune.runtime.tensors import PLAIN
@@ -70,6 +70,7 @@ def rewrite(module: GraphModule, regions: dict[Hashable, Region]) -> None:
             is_served = all(_is_plain(node, match.region) for node in (*match.inputs, *match.stored))
             if is_served and (place := _place(match)):
                 _replace(match, regions.setdefault(match.region.key, match.region), place)
+    drop_unused(module.graph)
     module.graph.lint()
     module.recompile()
 

@@ -22,7 +22,7 @@ class _Kept(threading.local):
 
     def __init__(self) -> None:
         self.outputs: list[tuple[Tensor, int]] = []
-        """A flat tensor on each large output's storage, and the address that its data had. The latest is last."""
+        """A flat tensor on each large output's storage, oldest first, and the address that its data had."""
 
 
 _kept = _Kept()
