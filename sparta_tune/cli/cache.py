@@ -80,25 +80,34 @@ def export(
     cache_dir: options.CacheDir = None,
     precision: Annotated[str | None, Option(help="With --job: what `run` was given.")] = None,
     max_error: Annotated[float | None, Option(help="With --job: what `run` was given.")] = None,
+    fuse: Annotated[bool | None, Option(help="With --job: what `run` was given.")] = None,
 ) -> None:
     """Write winners and their compiled kernels to one file."""
     from sparta_tune.store import Cache
     from sparta_tune.store.bundle import export_bundle
 
-    in_tasks = {k: v for k, v in {"precision": precision, "max_error": max_error}.items() if v is not None}
+    given = {"precision": precision, "max_error": max_error, "fuse": fuse}
+    in_tasks = {key: value for key, value in given.items() if value is not None}
     if job is None and in_tasks:
-        raise ValueError("--precision and --max-error choose among a job's winners, and need --job")
+        raise ValueError("--precision, --max-error and --fuse choose among a job's winners, and need --job")
     if job is None:
         cache = Cache(cache_dir)
         winners = list(cache.winners())
     else:
+        from sparta_tune.jobs.fusion import region_items
         from sparta_tune.jobs.results import Item
         from sparta_tune.jobs.spec import read_job
         from sparta_tune.jobs.tasks import items
+        from sparta_tune.jobs.threads import use_threads
+        from sparta_tune.tuning import Settings, Tuner
 
         checked = read_job(job, in_tasks)
         cache, winners = Cache(cache_dir or checked.cache_dir), []
-        for found in items(checked, job.parent):
+        asked = list(items(checked, job.parent))
+        if all(isinstance(found, Item) or found.status != "failed" for found in asked):
+            with use_threads(checked.threads), Tuner(cache, Settings()) as tuner:
+                asked += region_items(checked, job.parent, tuner)
+        for found in asked:
             if isinstance(found, Item):
                 winners += (own := cache.winners_of(found.problem))
                 if not own:

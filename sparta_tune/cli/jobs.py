@@ -75,12 +75,13 @@ def run(
     as_json: options.Json = False,
     precision: options.Precision = None,
     max_error: options.MaxError = None,
+    fuse: options.Fuse = None,
 ) -> None:
     """Run a job file, or resume it. Options override the file's settings."""
     from sparta_tune.jobs.spec import read_job
 
     settings = _settings(threads, time_budget, max_trials, algo, force, cache_dir, logs)
-    checked = read_job(job, _given(precision=precision, max_error=max_error), **settings)
+    checked = read_job(job, _given(precision=precision, max_error=max_error, fuse=fuse), **settings)
     if check:
         print(json.dumps(checked.model_dump(mode="json", exclude_defaults=True), indent=1))
     else:

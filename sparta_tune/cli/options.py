@@ -17,6 +17,7 @@ Algo = Annotated[str | None, Option(help="xgboost (the default), random or grid.
 Precision = Annotated[
     str | None, Option(help="bfloat16 or int8: the lowest that layers may compute in, unpruned ones too.")
 ]
+Fuse = Annotated[bool | None, Option(help="Also fuse each factory's model across its layers.")]
 MaxError = Annotated[float | None, Option(help="The most for the error of each factory's model.")]
 Force = Annotated[bool, Option("--force", help="Search even where the cache has a winner.")]
 Logs = Annotated[Path | None, Option(help="The folder for trial logs. Default: ./tuning_logs.")]

@@ -12,17 +12,16 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
-from torch import Tensor, is_grad_enabled, nn
+from torch import is_grad_enabled, nn
 from torch.compiler import is_compiling
 from torch.fx import GraphModule
 
-from sparta_tune.graph.guards import Chooser
+from sparta_tune.graph.guards import Chooser, is_traceable
 from sparta_tune.graph.nodes import STORED
 from sparta_tune.graph.region import Region
 from sparta_tune.graph.rewrite import rewrite
 from sparta_tune.runtime import dispatch, library
 from sparta_tune.runtime.saved import require_readable, versioned
-from sparta_tune.runtime.tensors import is_ordinary
 from sparta_tune.torch_internals import dynamo, has_global_hooks, is_transformed, may_autocast
 
 MOST_TRACES = 8
@@ -73,8 +72,14 @@ class Capture:
             own.update({"forward": self.inner} if self.inner else {})
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return (
+                self.inner(*args, **kwargs)
+                if self.inner
+                else type(self.module).forward(self.module, *args, **kwargs)
+            )
         forward = self.__wrapped__
-        if is_compiling() or is_grad_enabled() or may_autocast() or is_transformed() or has_global_hooks():
+        if is_grad_enabled() or may_autocast() or is_transformed() or has_global_hooks():
             return forward(*args, **kwargs)
         run = self._choose(forward, args, kwargs) if self.traces else None
         found = run(forward, args, kwargs) if run else self._trace(forward, args, kwargs)
@@ -84,7 +89,7 @@ class Capture:
         kind = (*map(_kind, args), *((name, _kind(value)) for name, value in kwargs.items()))
         if self.traces > MOST_TRACES or kind in self._failed or dispatch.observers:
             return None
-        if any(isinstance(leaf, Tensor) and not is_ordinary(leaf) for leaf in (*args, *kwargs.values())):
+        if not is_traceable(args, kwargs):
             return None
         if why := _obstacle(self.module, self.name):
             return self._fail(kind, why) if self.on_failure else None

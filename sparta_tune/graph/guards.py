@@ -6,9 +6,11 @@ a dict's version says that much in one step. Whatever this cannot vouch for goes
 themselves.
 """
 
+import contextlib
 import functools
 import gc
 import operator
+import time
 import types
 from collections import deque
 from collections.abc import Callable, Hashable
@@ -16,10 +18,13 @@ from typing import Any
 
 from torch import Tensor
 
-from sparta_tune.torch_internals import GuardNode, Traced, dict_version, dynamo, likeness_test
+from sparta_tune.runtime.tensors import is_ordinary
+from sparta_tune.torch_internals import GuardNode, Traced, dict_version, dynamo, leaves, likeness_test
 
 _SIMPLE = frozenset([bool, int, float, str, type(None)])
-_MOST_SHORTCUTS, _FIRST_LOOK = 256, 3
+_MOST_SHORTCUTS = 256
+_PAUSE = 20
+"""Between readings, in multiples of the time that one takes. A model may change itself on each call."""
 _IDLE_HOOKS = ("_backward_hooks", "_backward_pre_hooks", "_hooks_with_kwargs")
 """These matter only with gradients, or change only along with a dict of hooks that is watched."""
 _FIXED = (tuple, frozenset, types.MethodType)
@@ -110,6 +115,11 @@ def _compiled(step: str) -> Any:
     return compile(step.replace("@", "_"), "<guard>", "eval")
 
 
+def is_traceable(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Guards raise an error on a nested tensor, and kernels take no subclass."""
+    return all(is_ordinary(leaf) for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor))
+
+
 class Chooser:
     """For a function of `forward, args, kwargs` that Dynamo traces."""
 
@@ -117,7 +127,7 @@ class Chooser:
         self._function = function
         self._readings: dict[types.CodeType, Reading] = {}
         self._shortcuts: dict[Hashable, tuple[Callable[..., bool], Callable[[], bool], Reading, Any]] = {}
-        self._passes, self._next_look = 0, _FIRST_LOOK
+        self._next_reading = 0.0
 
     def choose(self, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The function's stand-in for this call, or None if no graph's guards pass."""
@@ -130,6 +140,8 @@ class Chooser:
                 are_alike, is_same_state, reading, run = found
                 if are_alike(*tensors) and is_same_state() and reading.holds():
                     return run
+        if not is_traceable(args, kwargs):
+            return None
         given = {"forward": forward, "args": args, "kwargs": kwargs}
         traced = next((traced for traced in dynamo().traced(self._function) if traced.passes(given)), None)
         if traced is None:
@@ -142,16 +154,13 @@ class Chooser:
         return run
 
     def _reading(self, traced: Traced, forward: Any) -> Reading | None:
-        """Taken less and less often, in case the model changes itself on each call."""
         if (reading := self._readings.get(traced.code)) and reading.holds():
             return reading
-        self._passes += 1
-        if self._passes < self._next_look:
+        if (start := time.monotonic()) < self._next_reading:
             return None
-        self._passes, self._next_look = 0, min(2 * self._next_look, 256)
-        try:
+        self._readings.pop(traced.code, None)
+        with contextlib.suppress(Exception):  # a kind of guard that it does not know
             reading = Reading(traced.guards(), traced.scope() | {"L": {"forward": forward}})
-        except Exception:  # a kind of guard that it does not know
-            return None
-        self._readings[traced.code] = reading
-        return reading if reading.holds() else None
+            self._readings[traced.code] = reading
+        self._next_reading = start + _PAUSE * (time.monotonic() - start)
+        return self._readings.get(traced.code)

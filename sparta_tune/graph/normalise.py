@@ -97,7 +97,11 @@ def _identity(node: Node) -> None:
         found = arguments(node, "input p training inplace", p=0.5, training=True, inplace=False)
         is_same = found is not None and (found[2] is False or found[1] == 0)
     else:
-        is_same = name in _CASTS and example(node) is example(source)
+        before, after = example(source), example(node)
+        copies = node.kwargs.keys() - {"dtype", "device"} or any(argument is True for argument in node.args)
+        is_same = (
+            name in _CASTS and not copies and (before.dtype, before.device) == (after.dtype, after.device)
+        )
     if is_same:
         assert isinstance(source, Node)
         node.replace_all_uses_with(source)

@@ -7,9 +7,10 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 
 from sparta_tune.jobs.cluster import solve_remotely
+from sparta_tune.jobs.fusion import finish
 from sparta_tune.jobs.results import Item, Result, one_line, result_of
 from sparta_tune.jobs.spec import Job
-from sparta_tune.jobs.tasks import items, verdicts
+from sparta_tune.jobs.tasks import items
 from sparta_tune.jobs.threads import use_threads
 from sparta_tune.store import Cache
 from sparta_tune.tuning import Outcome, Settings, Tuner
@@ -29,7 +30,7 @@ def run_job(job: Job, folder: Path, scheduler: str | None = None) -> Iterator[Re
                 if result.status == "failed":
                     failed.add(result.task)
                 yield result
-        yield from verdicts(job, folder, tuner, failed)
+        yield from finish(job, folder, tuner, failed)
     yield from (Result("", "", "skipped", note) for note in tuner.notes)
     if cache.unwritten:
         yield Result("", "", "failed", f"{cache.unwritten} entries could not be written to {cache.folder}")

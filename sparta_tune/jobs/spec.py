@@ -151,6 +151,7 @@ class FactoryTask(_Task, frozen=True):
     factory: Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]
     rows: Rows = []
     max_error: Annotated[float, Field(ge=0)] | None = None
+    fuse: bool = False
 
     @pydantic.field_validator("factory")
     @classmethod
@@ -256,6 +257,8 @@ def _explain(fault: Any, in_file: bool) -> str:
             what = "unknown key (it goes in a task)"
         elif names[-1] == "max_error":
             what = "only a factory's model has outputs to judge"
+        elif names[-1] == "fuse":
+            what = "only a factory's model has a graph to fuse"
     elif fault["type"] == "list_type" and place == ["task"]:
         what = "start each task with [[task]], in double brackets"
     elif fault["type"] == "string_pattern_mismatch":

@@ -73,7 +73,7 @@ def verdicts(job: Job, folder: Path, tuner: Tuner, failed: Container[str]) -> It
     for index, task in enumerate(job.task):
         label = task.name or f"task {index + 1}"
         if isinstance(task, FactoryTask) and task.max_error is not None and label not in failed:
-            result = Result(label, _model_name(task), "tuned")
+            result = Result(label, model_name(task), "tuned")
             try:
                 with imported(task.factory, folder) as factory:
                     result = judge(tuner, *model_from(factory, task.factory), task, result)
@@ -302,10 +302,10 @@ def model_from(factory: Callable[[], Any], name: str) -> tuple[nn.Module, Any]:
 def _of_factory(task: FactoryTask, label: str, folder: Path) -> Iterator[Item | Result]:
     with imported(task.factory, folder) as factory:
         found = list(_of_model(*model_from(factory, task.factory), task.rows, task, label))
-    yield from (replace(each, name=f"{_model_name(task)}/{each.name}".removesuffix("/")) for each in found)
+    yield from (replace(each, name=f"{model_name(task)}/{each.name}".removesuffix("/")) for each in found)
 
 
-def _model_name(task: FactoryTask) -> str:
+def model_name(task: FactoryTask) -> str:
     """What its layers' names start with, since layers of different models may have one name."""
     return task.name or task.factory.partition(":")[2]
 

@@ -22,7 +22,7 @@ from sparta_tune.tuning import Tuner
 _SECONDS, _SLOWER = 0.3, 1.02
 _ROUNDING = 100
 """How many times one region's tolerance the whole model's outputs may move, where no precision is lowered."""
-_UNFUSED_CALLS = (
+UNFUSED_CALLS = (
     "Calls run unfused with gradients enabled, under autocast, or while an inner module has a hook."
 )
 
@@ -76,7 +76,7 @@ def fusing(survey: Survey) -> Iterator[Fusion]:
         f"{name or 'The model'} is not fused as a whole: {why}." for name, why in roots.failures.items()
     ]
     if fusion.captures:
-        fusion.notes.append(_UNFUSED_CALLS)
+        fusion.notes.append(UNFUSED_CALLS)
     elif not fusion.outcomes:
         fusion.notes.append(
             "Nothing was fused: no pattern matches around a tuned layer (on a GPU, only an activation does)."

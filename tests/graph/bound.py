@@ -1,13 +1,14 @@
 """Fusing without a search or a race: each region of one primitive is bound to a compiled kernel."""
 
 import functools
+from dataclasses import replace
 from unittest import mock
 
 import torch
 
 import sparta_tune
 from sparta_tune.backends import open_device
-from sparta_tune.families import DENSE, families
+from sparta_tune.families import families
 from sparta_tune.graph import search
 from sparta_tune.graph.capture import Capture
 from sparta_tune.graph.rewrite import Fused
@@ -26,7 +27,7 @@ def fuse(model, op, *inputs, **options):
     with search.recording() as calls, torch.no_grad():
         model(*inputs)
     device, calls = open_device("cpu"), [call for call in calls if call.problem.op == op]
-    family = next(f for f in families(op, "cpu").values() if f.name != DENSE and not f.precision)
+    family = next(f for f in families(op, "cpu").values() if f.layout_version and not f.precision)
     for call in calls:
         problem = call.problem
         config = next(iter(family.configs(problem, device)))
@@ -34,6 +35,7 @@ def fuse(model, op, *inputs, **options):
         winner = Winner(
             winner_key(problem, device), family.name, config, problem.rows, 2.0, 1.0, source.digest
         )
+        winner = replace(winner, profile=[[1, 1.0, 2.0]], layout_version=family.layout_version)
         call.fused.region.slot.bind(problem, call.device, winner, _binary(source))
     return [call.fused.region for call in calls]
 
