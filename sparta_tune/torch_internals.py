@@ -219,7 +219,7 @@ class GuardNode:
         self._manager, self.source = manager, str(manager.get_source())
 
     def children(self) -> list["GuardNode"]:
-        pairs = getattr(self._manager, "get_key_value_managers", dict)().values()
+        pairs: Any = getattr(self._manager, "get_key_value_managers", dict)().values()
         found = (*self._manager.get_child_managers(), *(manager for pair in pairs for manager in pair))
         return [GuardNode(manager) for manager in found if manager is not None]
 

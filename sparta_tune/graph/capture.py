@@ -6,11 +6,13 @@ no graph serves is traced, a bounded number of times, or else runs unfused.
 
 import builtins
 import contextlib
+import functools
 import threading
 import types
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from torch import is_grad_enabled, nn
 from torch.compiler import is_compiling
@@ -61,6 +63,11 @@ class Capture:
         """`inspect.signature` follows this."""
         return self.inner or types.MethodType(type(self.module).forward, self.module)
 
+    @property
+    def __code__(self) -> types.CodeType:
+        """torch.export asks for it."""
+        return self.__wrapped__.__code__
+
     def attach(self) -> None:
         own = vars(self.module)
         self.inner, own["forward"] = own.get("forward"), self
@@ -99,12 +106,19 @@ class Capture:
             self.traces += 1
             if self.traces > MOST_TRACES:
                 return self._fail(kind, f"it has been traced {MOST_TRACES} times, which is the limit")
+            # Dynamo's cache holds its backend where the garbage collector cannot see.
+            backend = functools.partial(Capture._backend, cast(Capture, weakref.proxy(self)))
             try:
                 with library.capturing():
-                    return dynamo().trace(self._entry, self._backend, forward, args, kwargs)
+                    return dynamo().trace(self._entry, backend, forward, args, kwargs)
             except dynamo().failures as error:  # raised before any of the call has run
                 cause = getattr(error, "inner_exception", None) or error
-                return self._fail(kind, f"its graph breaks ({str(cause).strip().partition(chr(10))[0]})")
+                why = f"its graph breaks ({str(cause).strip().partition(chr(10))[0]})"
+        if self.on_failure:
+            return self._fail(kind, why)
+        found = (forward(*args, **kwargs),)  # a bad input raises here, and does not rule out its kind
+        self._fail(kind, why)
+        return found
 
     def _fail(self, kind: Hashable, why: str) -> Any:
         self._failed.add(kind)

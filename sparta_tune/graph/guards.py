@@ -133,7 +133,7 @@ class Chooser:
         """The function's stand-in for this call, or None if no graph's guards pass."""
         values = (*args, *kwargs.values())
         tensors = [value for value in values if type(value) is Tensor and not value.is_nested]
-        key = None
+        key: Any = None
         if len(set(map(id, tensors))) + sum(type(value) in _SIMPLE for value in values) == len(values):
             key = forward, *kwargs, *[v.shape if type(v) is Tensor else (type(v), v) for v in values]
             if found := self._shortcuts.get(key):

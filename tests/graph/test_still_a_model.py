@@ -107,7 +107,6 @@ def test_new_non_zeros_and_masks_run_unfused(pair):
     close(run_fused(model, x, regions=0), twin(x))
 
 
-@pytest.mark.filterwarnings("ignore:the model runs unfused")
 def test_hooks_gradients_and_autocast_pass_and_leave_it_fused(pair):
     model, twin, x = pair
     seen = []
@@ -122,6 +121,7 @@ def test_hooks_gradients_and_autocast_pass_and_leave_it_fused(pair):
     assert model.forward.traces == 1
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"), torch.no_grad():
         model(torch.randn(5, 23))
+    close(run_fused(model, x[None], regions=1), twin(x[None]))
 
 
 def test_threads_copies_and_saved_models_run_fused(pair):
