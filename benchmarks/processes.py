@@ -10,6 +10,16 @@ def peak_megabytes(pid: int | str = "self") -> float:
     return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
+def resident_megabytes() -> float:
+    return int(Path("/proc/self/status").read_text().split("VmRSS:")[1].split()[0]) / 1024
+
+
+def reset_peaks() -> None:
+    """Those of this process and of its worker start again from their present sizes."""
+    for pid in ("self", *_children(os.getpid())):
+        Path(f"/proc/{pid}/clear_refs").write_text("5")
+
+
 def worker_megabytes() -> float:
     """The peak of the measuring worker, which waits a while after `tune` for another call."""
     return max(map(peak_megabytes, _children(os.getpid())), default=0)

@@ -13,12 +13,13 @@ def medians(
     *,
     seconds: float = 1.5,
     least: int = 7,
+    pause: float = 0,
     synchronize: Callable[[], object] = lambda: None,
 ) -> dict[str, float]:
     """Median milliseconds of each whole call.
 
     They run in turn, so that a noisy machine treats them alike, and in a new order each round, so that none
-    always finds the caches as one other left them.
+    always finds the caches as one other left them. A `pause` of so many seconds goes before each call.
     """
     times: dict[str, list[float]] = {name: [] for name in calls}
     for call in [*calls.values()] * 2:
@@ -28,6 +29,8 @@ def medians(
     while rounds < least or time.monotonic() < end:
         rounds += 1
         for name, call in chance.sample(list(calls.items()), len(calls)):
+            if pause:
+                time.sleep(pause)
             start = time.perf_counter()
             call()
             synchronize()
