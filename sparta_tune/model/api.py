@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from sparta_tune.backends.cpu import release_freed_memory
 from sparta_tune.graph.capture import captures, unfused
 from sparta_tune.model import accuracy, audit, binding, discovery, fusing, reporting
 from sparta_tune.model.baseline import without_kernels
@@ -183,6 +184,8 @@ def _checked(
     except (Exception, KeyboardInterrupt) as error:  # the tuning itself is done
         report = replace(report, interrupted=report.interrupted or isinstance(error, KeyboardInterrupt))
         report.notes.append(f"The whole model was not timed: running it again ended in {error!r}")
+    if any(site.operator.compressed for site in survey.sites):
+        release_freed_memory()
     notes = [*report.notes, *reporting.notes(survey, outcomes), *fusion.notes]
     report = replace(report, regions=reporting.regions(fusion))
     report = replace(report, layers=reporting.entries(survey, outcomes), notes=notes)

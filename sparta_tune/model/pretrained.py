@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from sparta_tune import checkpoints
+from sparta_tune.backends.cpu import release_freed_memory
 from sparta_tune.checkpoints import Compressed, Entry
 from sparta_tune.model import compression
 from sparta_tune.model.compact import require_layout, warn_of_left
@@ -67,6 +68,7 @@ def from_pretrained(
         # The largest first, while there is the most room for it.
         for (module, attribute), name in sorted(places.items(), key=lambda item: -getattr(*item[0]).numel()):
             _fill(compressor, module, attribute, name, entries[name].read())
+            release_freed_memory()
         compressor.add_the_rest()
     compression.swap(model, compressor.swaps)
     warn_of_left("from_pretrained", compressor.left)

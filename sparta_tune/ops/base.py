@@ -92,6 +92,10 @@ class Op(ABC):
     def sample(self, problem: Problem, generator: torch.Generator) -> Operands:
         """Random operands on the generator's device."""
 
+    def sample_with(self, problem: Problem, generator: torch.Generator, weight: Tensor) -> Operands:
+        """`sample` for an op that `packs_first`, with this first operand."""
+        return weight, *self.sample(problem, generator)[1:]
+
     @abstractmethod
     def reference(self, problem: Problem, operands: Operands) -> tuple[Tensor, ...]:
         """The outputs in float64, from plain torch, in strips."""

@@ -74,11 +74,13 @@ def store(
     """The stored vector of the matrix whose dense strips are `rows(start, stop)`, under `mask`."""
     stored = new_stored(mask, dtype, device)
     for start, stop in row_ranges(mask):
-        strip = rows(start, stop).detach().to(device)
+        strip = rows(start, stop).detach().resolve_neg().to(device).contiguous()
         at = None if mask.is_full else _positions(mask, start, stop).to(device)
         if dtype is torch.int8:
-            kept = strip if at is None else torch.where(mask.strip(start, stop).to(device), strip, 0)
-            strip, scales_of(mask, stored)[start:stop] = quantised(kept, GROUP)
+            if at is not None:  # as integers: quicker than `where`, and a dropped infinity gives no NaN
+                raw = _INTEGERS[strip.itemsize]
+                strip = (strip.view(raw) * mask.strip(start, stop).to(device, raw)).view(strip.dtype)
+            strip, scales_of(mask, stored)[start:stop] = quantised(strip, GROUP)
         flat = strip.to(dtype).reshape(-1)
         stored[mask.indptr[start] : mask.indptr[stop]] = flat if at is None else flat.index_select(0, at)
     return stored
@@ -87,7 +89,7 @@ def store(
 def quantised(matrix: Tensor, group: int) -> tuple[Tensor, Tensor]:
     """Levels and scales in float32, with a scale for each `group` columns of each row."""
     rows, columns = matrix.shape
-    groups = pad(matrix.float(), (0, -columns % group)).view(rows, -1, group)
+    groups = _grouped(matrix.float(), group)
     largest = groups.abs().amax(-1, keepdim=True)
     inverse = largest.new_tensor(LARGEST_LEVEL).div(largest.clamp_min(2.0**-100))
     return (groups * inverse).round_().view(rows, -1)[:, :columns], largest[..., 0] / LARGEST_LEVEL
@@ -96,9 +98,12 @@ def quantised(matrix: Tensor, group: int) -> tuple[Tensor, Tensor]:
 def scaled(levels: Tensor, scales: Tensor, group: int) -> Tensor:
     """The inverse of `quantised`, in the dtype of `scales`."""
     rows, columns = levels.shape
-    padded = pad(levels, (0, -columns % group)) if columns % group else levels
-    groups = padded.reshape(rows, -1, group).to(scales.dtype) * scales[..., None]
-    return groups.view(rows, -1)[:, :columns]
+    return (_grouped(levels, group).to(scales.dtype) * scales[..., None]).view(rows, -1)[:, :columns]
+
+
+def _grouped(matrix: Tensor, group: int) -> Tensor:
+    missing = -matrix.shape[1] % group
+    return (pad(matrix, (0, missing)) if missing else matrix).reshape(len(matrix), -1, group)
 
 
 def dense_strip(mask: BitmapMask, stored: Tensor, start: int, stop: int, dtype: torch.dtype) -> Tensor:
@@ -176,8 +181,11 @@ class BitmapSpmm(Op):
         values = values.to(dtype)
         for part in stored[: mask.nnz].split(_PERIOD):
             part.copy_(values[: len(part)])
-        outs, ins = mask.shape
-        return stored, randn(problem, generator, problem.rows, ins), randn(problem, generator, outs)
+        return self.sample_with(problem, generator, stored)
+
+    def sample_with(self, problem: Problem, generator: torch.Generator, weight: Tensor) -> Operands:
+        outs, ins = problem.mask.shape
+        return weight, randn(problem, generator, problem.rows, ins), randn(problem, generator, outs)
 
     def reference(self, problem: Problem, operands: Operands) -> tuple[Tensor, ...]:
         stored, x, bias = operands

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from sparta_tune.backends import Device, Source, open_device
+from sparta_tune.backends.cpu import release_freed_memory
 from sparta_tune.families import Family, families
 from sparta_tune.ops import Operands, Problem, all_ops
 from sparta_tune.store import Trial
@@ -48,6 +49,8 @@ class Bench:
             torch.cuda.set_device(device)
             torch.backends.cuda.matmul.fp32_precision = "tf32" if problem.tf32 else "ieee"
         self.device = open_device(device)
+        if all_ops()[problem.op].reads_in_place:
+            release_freed_memory()  # the last problem's weight
         self._problem, self._op = problem, all_ops()[problem.op]
         self._evict = (evict or evictor()) if cold else None
 
@@ -94,9 +97,7 @@ class Bench:
         points = []
         for rows in self._op.probe_rows:
             problem = dataclasses.replace(self._problem, rows=rows)
-            operands = self._sample(problem)
-            if self._op.packs_first:
-                operands = (self._check.operands[0], *operands[1:])
+            operands = self._sample(problem, self._check.operands[0] if self._op.packs_first else None)
             Check(problem, operands)(self._checked(winner), self._family(winner), winner.config)
             self._checked(dense)(torch.empty, *operands)
             points.append([rows, *self._race_on(problem, operands, [winner, dense], _PROBE_MS, least=1)])
@@ -119,9 +120,12 @@ class Bench:
         self._own_check = self._own_check or Check(self._problem, self._sample(self._problem))
         return self._own_check
 
-    def _sample(self, problem: Problem) -> Operands:
+    def _sample(self, problem: Problem, weight: torch.Tensor | None = None) -> Operands:
         assert self.device
-        return self._op.sample(problem, torch.Generator(self.device.torch_device).manual_seed(problem.rows))
+        generator = torch.Generator(self.device.torch_device).manual_seed(problem.rows)
+        if weight is None:
+            return self._op.sample(problem, generator)
+        return self._op.sample_with(problem, generator, weight)
 
     def _race(self, entrants: list[Built], budget_ms: float, least: int) -> list[float]:
         self._timed = self._timed or _other_values(self._check.operands, self._op.reads_in_place)

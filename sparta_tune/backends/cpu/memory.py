@@ -1,6 +1,8 @@
 """Each thread's memory that outlives a call: the kernels' scratch, and the last few large outputs."""
 
+import ctypes
 import math
+import sys
 import threading
 from collections.abc import Sequence
 
@@ -71,3 +73,9 @@ def _make_room(size: int) -> None:
     outputs = _kept.outputs
     while len(outputs) >= _MOST_BLOCKS or size + sum(flat.nbytes for flat, _ in outputs) > _MOST_RECYCLED:
         del outputs[0]
+
+
+def release_freed_memory() -> None:
+    """Give back to the system what glibc keeps of freed tensors, which may come to several large layers."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
