@@ -3,7 +3,7 @@
     python -m venv /tmp/llama
     CMAKE_ARGS=-DGGML_NATIVE=ON /tmp/llama/bin/pip install --no-binary llama-cpp-python llama-cpp-python gguf
 
-It writes a model of random weights beside `config.json`, then decodes as many tokens as each line of input says.
+It writes a random model beside `config.json`, then decodes as many tokens as each input line says.
 """
 
 import json

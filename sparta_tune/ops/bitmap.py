@@ -9,6 +9,8 @@ The *stored vector* is one contiguous tensor of a dtype in `STORAGES`:
   level times `scales[r, c // GROUP]`.
 """
 
+import contextlib
+import mmap
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -27,6 +29,7 @@ LARGEST_LEVEL = 127
 
 _STRIP = 1 << 19
 """Entries that are dense at a time."""
+_HUGE_PAGE = 2 << 20
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PERIOD = 262_147
 """Random values repeat after this many. A prime, so that no two rows or vectors are alike."""
@@ -61,11 +64,17 @@ def row_ranges(mask: BitmapMask) -> Iterator[tuple[int, int]]:
 
 
 def new_stored(mask: BitmapMask, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Zeros. On the CPU they are NumPy's, which asks for huge pages: kernels then read them faster."""
+    """Zeros. Large ones on the CPU lie in huge pages where the system has them, and are read faster there."""
     length = stored_length(mask, dtype)
-    if device.type != "cpu":
+    size = length * dtype.itemsize
+    if device.type != "cpu" or size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
         return torch.zeros(length, dtype=dtype, device=device)
-    return torch.from_numpy(np.zeros(length * dtype.itemsize, np.uint8)).view(dtype)
+    # What is never touched takes no memory. So the start can be aligned, and only whole pages are huge.
+    memory = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
+    start = -np.frombuffer(memory, np.uint8).ctypes.data % _HUGE_PAGE
+    with contextlib.suppress(OSError):  # a kernel that was built without them
+        memory.madvise(mmap.MADV_HUGEPAGE, start, size // _HUGE_PAGE * _HUGE_PAGE)
+    return torch.frombuffer(memory, dtype=dtype, count=length, offset=start)
 
 
 def store(

@@ -19,16 +19,18 @@ X_GROUP = WORD
 TILE_OUTS, TILE_WORDS, TILE_ROWS = 48, 256, 512
 """A tile of the weight is made dense, and multiplied by all the rows of a pass."""
 TILE_STRIDE = TILE_WORDS + 16
-STREAMS, MOST_SPACING = 4, 32
-"""A task of few rows has `STREAMS * spacing` outputs."""
-TOTALS = STREAMS * MOST_SPACING
+STREAMS, RUN = 4, 16
+"""With few rows, the weight is read as so many equal parts at once. A task has `RUN` outputs of each."""
+TOTALS = STREAMS * RUN
 """The stride of a task's finished rows."""
+DOT_TILE = 4 * STREAMS
+"""The most sums in registers with few rows."""
 DOTS, TILES, SPREAD = range(3)
 """What a call does. `SPREAD` only writes `outs` dense rows of words to `y`."""
 
 SIGNATURE = Signature(
     "mode x y bias values scratch rows threads worker_size first outs",
-    "bits:uint8 bits_stride starts:int64 ins scales_at spacing ahead",
+    "bits:uint8 bits_stride starts:int64 ins scales_at ahead",
 )
 
 

@@ -22,11 +22,10 @@ from sparta_tune.ops.bitmap import STORAGES, mask_of, quantised, scaled, scales_
 from sparta_tune.torch_internals import read_address
 
 from .engine import (
+    DOT_TILE,
     DOTS,
-    MOST_SPACING,
     SIGNATURE,
     SPREAD,
-    STREAMS,
     TILE_OUTS,
     TILE_ROWS,
     TILE_STRIDE,
@@ -39,7 +38,7 @@ from .engine import (
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _CPU = torch.device("cpu")
 _FEW = (4, 8, 16)
-_AHEAD = (1024, 512, 2048)
+_AHEAD = (2048, 1024, 4096)
 """Bytes by which each run through the values is prefetched. The first is the usual."""
 _STRIP = 1 << 21
 """Entries that `many="torch"` makes dense at a time."""
@@ -58,7 +57,7 @@ def _usual(engine: Engine, device: Cpu) -> Config:
 
 class InPlace(Family[Cpu]):
     name = "in_place"
-    layout_version = 1
+    layout_version = 2
     op = "bitmap_spmm"
 
     def configs(self, problem: Problem, device: Cpu) -> Iterable[Config]:
@@ -100,7 +99,12 @@ class InPlace(Family[Cpu]):
         groups = -(-ins // X_GROUP)
         row_bytes = 4 * (groups * (engine.group_words + 2) + 16)
         staging = max(few, engine.lanes) * (row_bytes + 4 * TOTALS)
-        own = 128 + 4 * TILE_OUTS * TILE_STRIDE + staging + 4 * TILE_OUTS * TILE_ROWS
+        own = (
+            128
+            + 4 * TILE_OUTS * TILE_STRIDE
+            + staging
+            + 4 * max(TILE_OUTS * TILE_ROWS, DOT_TILE * (groups + 16))
+        )
         worker_size = -(-own // 4096) * 4096
         call = SIGNATURE.bind(
             kernel,
@@ -110,29 +114,34 @@ class InPlace(Family[Cpu]):
             starts=mask.indptr,
             ins=ins,
             scales_at=scales_at(mask),
-            spacing=max(1, min(MOST_SPACING, outs // (4 * STREAMS * device.threads))),
             ahead=config["ahead"] // STORAGES[engine.storage].itemsize,
         )
 
+        def multiply(mode: int, stored: Tensor, x: Tensor, bias: Tensor | None, y: Tensor, rows: int) -> None:
+            threads = torch.get_num_threads()
+            call(
+                mode=mode,
+                x=read_address(x),
+                y=y.data_ptr(),
+                bias=0 if bias is None else read_address(bias),
+                values=read_address(stored),
+                scratch=scratch(threads * worker_size + (TILE_ROWS * row_bytes if mode == TILES else 0)),
+                rows=rows,
+                threads=threads,
+                first=0,
+                outs=outs,
+            )
+
         def run(empty: Empty, stored: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
-            y = empty((*x.shape[:-1], outs), dtype=dtype, device=_CPU)
-            rows, threads = x.numel() // ins, torch.get_num_threads()
-            if by_torch and rows > few:
-                return _by_torch(call, read_address(stored), worker_size, x, bias, y)
-            space = scratch(threads * worker_size + (TILE_ROWS * row_bytes if rows > few else 0))
-            for top in range(0, rows, TILE_ROWS):
-                call(
-                    mode=TILES if rows > few else DOTS,
-                    x=read_address(x) + top * ins * dtype.itemsize,
-                    y=y.data_ptr() + top * outs * dtype.itemsize,
-                    bias=0 if bias is None else read_address(bias),
-                    values=read_address(stored),
-                    scratch=space,
-                    rows=min(TILE_ROWS, rows - top),
-                    threads=threads,
-                    first=0,
-                    outs=outs,
-                )
+            y, rows = empty((*x.shape[:-1], outs), dtype=dtype, device=_CPU), x.numel() // ins
+            if rows <= few:
+                multiply(DOTS, stored, x, bias, y, rows)
+            elif by_torch:
+                _by_torch(call, read_address(stored), worker_size, x, bias, y)
+            else:
+                passes = x.view(rows, ins).split(TILE_ROWS), y.view(rows, outs).split(TILE_ROWS)
+                for part, result in zip(*passes, strict=True):
+                    multiply(TILES, stored, part, bias, result, len(part))
             return y
 
         return Plan(run, any_rank=True)
@@ -147,7 +156,7 @@ class InPlace(Family[Cpu]):
 
 def _by_torch(
     call: Callable[..., None], values: int, worker_size: int, x: Tensor, bias: Tensor | None, y: Tensor
-) -> Tensor:
+) -> None:
     ins, outs, threads = x.shape[-1], y.shape[-1], torch.get_num_threads()
     step = min(outs, max(64, _STRIP // ins // 64 * 64))
     strip = torch.empty(step, -(-ins // X_GROUP) * X_GROUP, dtype=x.dtype, device=_CPU)
@@ -159,7 +168,6 @@ def _by_torch(
         )
         part = slice(start, start + count)
         y[..., part] = linear(x, strip[:count, :ins], None if bias is None else bias[part])
-    return y
 
 
 FAMILIES = [InPlace()]

@@ -1,7 +1,7 @@
 """The kernel's three modes, and the layout of its scratch.
 
-Each worker has `worker_size` bytes: its queue of tasks, a tile, finished rows, staged rows of x, and sums.
-The transposed blocks of x, which all share, follow the last worker's.
+Each worker has `worker_size` bytes: its queue of tasks, a tile, finished rows, staged rows of x, and sums
+or products of scales. The transposed blocks of x, which all share, follow the last worker's.
 """
 
 from typing import Any
@@ -11,7 +11,20 @@ from ..tir import Array, Expr, T, ceildiv, let, loop, when
 from ..tir.products import share
 from ..tir.stealing import STEALING_IR, Queues
 from . import dots_kernel, tiles_kernel
-from .engine import DOTS, SIGNATURE, SPREAD, STREAMS, TILE_OUTS, TILE_STRIDE, TILES, TOTALS, X_GROUP, Engine
+from .engine import (
+    DOT_TILE,
+    DOTS,
+    RUN,
+    SIGNATURE,
+    SPREAD,
+    STREAMS,
+    TILE_OUTS,
+    TILE_STRIDE,
+    TILES,
+    TOTALS,
+    X_GROUP,
+    Engine,
+)
 from .words_kernel import Staged, Weight, words_ir
 
 
@@ -37,28 +50,31 @@ def build(engine: Engine, dtype: str, full: bool) -> Any:
         def blocks() -> Staged:
             return Staged.at(engine, given.scratch + threads * given.worker_size, block_count * lanes, groups)
 
-        def finish(totals: Array, top: Expr, height: Expr, left: Expr, width: Expr) -> None:
+        def finish(totals: Array, top: Expr, height: Expr, left: Expr, width: int, start: Expr = 0) -> None:
             y, bias = given.arrays("y bias", dtype)
             with loop(height, name="row") as r:
 
                 def store(i: Expr, n: int) -> None:
                     added = T.if_then_else(given.bias != 0, bias.load(left + i, n), tir.broadcast(0, n))
-                    y.store((top + r) * outs + left + i, totals.load(r * TOTALS + i, n) + added)
+                    y.store((top + r) * outs + left + i, totals.load(r * TOTALS + start + i, n) + added)
 
-                tir.sweep(let(T.min(width, outs - left)), lanes, store)
+                tir.sweep(let(T.max(0, T.min(width, outs - left))), lanes, store)
 
-        width = T.Select(given.mode == DOTS, STREAMS * given.spacing, tir.integer(TILE_OUTS))
-        queues.fill(lambda worker: T.truncdiv(ceildiv(outs, width) * worker, threads))
+        tasks = T.Select(given.mode == DOTS, ceildiv(outs, TOTALS), ceildiv(outs, TILE_OUTS))
+        queues.fill(lambda worker: T.truncdiv(tasks * worker, threads))
 
         with when(given.mode == DOTS), tir.workers(threads, STEALING_IR + words_ir(engine), "dots") as worker:
             (x,), weight = given.arrays("x", dtype), Weight(engine, given, full)
             _, totals, staged, _ = own(worker, rows)
+            end = given.scratch + (worker + 1) * given.worker_size
+            products = f.array(end - 4 * DOT_TILE * ceildiv(groups, 16) * 16, "float32", "products")
             with loop(rows, name="row") as row:
                 staged.fill(x, let(row * ins), ins, row, share=lanes)
             with queues.tasks(worker) as task:
-                left = let(task * width, "left")
-                dots_kernel.multiply(engine, given, weight, staged, left, totals)
-                finish(totals, 0, rows, left, width)
+                left, part = let(task * RUN, "left"), let(tasks * RUN, "part")
+                dots_kernel.multiply(engine, given, weight, staged, left, part, totals, products)
+                with loop(STREAMS, name="stream") as stream:
+                    finish(totals, 0, rows, let(stream * part + left), RUN, stream * RUN)
 
         with when(given.mode == TILES):
             with tir.workers(threads, name="transposing") as worker:

@@ -19,7 +19,7 @@ from ..tir.builder import (
     registers,
     when,
 )
-from ..tir.vectors import expand, expand_ir
+from ..tir.vectors import expand, expand_ir, shuffle
 from .engine import X_GROUP, Engine
 
 _PAIRS_IR = """
@@ -154,6 +154,18 @@ class Weight:
 
     def scale(self, first_scale: Expr, group: Expr) -> Expr:
         return self.scales[first_scale + T.shift_right(group, (GROUP // X_GROUP).bit_length() - 1)]
+
+    def group_scales(self, first_scale: Expr, group: Expr) -> Expr:
+        """A vector of `scale` from that group on. Lanes past the row's last group hold others of the weight's."""
+        lanes, repeats = self._engine.lanes, GROUP // X_GROUP
+        count, start = lanes // repeats, let(first_scale + T.truncdiv(group, repeats))
+        last, held = let(self._given.outs * ceildiv(self._given.ins, GROUP) - 1), registers(count, "held")
+        with when(start + count <= last):
+            held.store(0, self.scales.load(start, count))
+        with otherwise(start + count <= last), loop(count) as i:
+            held[i] = self.scales[T.min(start + i, last)]
+        scales = let(held.load(0, count))
+        return shuffle(scales, scales, [lane // repeats for lane in range(lanes)])
 
     def bits_index(self, first_bits: Expr, group: Expr) -> Expr:
         return first_bits + group * (X_GROUP // self._width)
