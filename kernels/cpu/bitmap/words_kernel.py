@@ -156,7 +156,7 @@ class Weight:
         return self.scales[first_scale + T.shift_right(group, (GROUP // X_GROUP).bit_length() - 1)]
 
     def group_scales(self, first_scale: Expr, group: Expr) -> Expr:
-        """A vector of `scale` from that group on. Lanes past the row's last group hold others of the weight's."""
+        """A vector of `scale` from that group on. Lanes past the row's last group hold other rows'."""
         lanes, repeats = self._engine.lanes, GROUP // X_GROUP
         count, start = lanes // repeats, let(first_scale + T.truncdiv(group, repeats))
         last, held = let(self._given.outs * ceildiv(self._given.ins, GROUP) - 1), registers(count, "held")
