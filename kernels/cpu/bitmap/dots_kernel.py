@@ -61,14 +61,14 @@ def _sums(
     for s, output in enumerate(outputs):
         at[s] = weight.starts[output]
     rows = [let((top + r) * stride_of(engine, groups)) for r in range(height)]
-    vectors, line = X_GROUP // engine.step, {"int8": 64, "float32": 16}.get(engine.storage, 32)
+    vectors = X_GROUP // engine.step
     if in_bytes:
         _scale_products(weight, staged, [scale for _, scale in corners], top, height, groups, products)
     with loop(groups, name="group") as group:
         corner = let((group & -lanes) * (streams * height) + (group & lanes - 1), "corner")
         notes = [(top + r) * groups + group for r in range(height)]
         for s, (bits, _) in enumerate(corners):
-            for offset in range(0, X_GROUP, 2 * line):
+            for offset in range(0, X_GROUP, 2 * weight.line):
                 weight.values.prefetch(at[s] + given.ahead + offset, level=1)
             cells = [(r * streams + s) * lanes for r in range(height)]
             if in_bytes:

@@ -84,7 +84,7 @@ def multiply(
 
 def _prefetch(engine: Engine, given: Arguments, weight: Weight, cursor: Expr, row: Expr, group: Expr) -> None:
     """What the next tile takes of a row: the rest of it, or else the start of the next task's."""
-    line, goes_on = {"int8": 64, "float32": 16}.get(engine.storage, 32), let(group * X_GROUP < given.ins)
+    line, goes_on = weight.line, let(group * X_GROUP < given.ins)
     row = let(T.min(row + T.Select(goes_on, 0, TILE_OUTS), given.outs - 1))
     start, kept = (
         let(T.Select(goes_on, cursor, weight.starts[row])),

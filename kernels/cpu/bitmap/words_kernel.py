@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sparta_tune.ops.bitmap import GROUP, LARGEST_LEVEL
+from sparta_tune.ops.bitmap import GROUP, LARGEST_LEVEL, STORAGES
 
 from ..spmm.int8.dot_kernel import dot, dot_ir
 from ..tir.builder import (
@@ -141,6 +141,8 @@ class Weight:
     def __init__(self, engine: Engine, given: Arguments, full: bool) -> None:
         self._engine, self._full, self._given = engine, full, given
         self._width = max(8, engine.step)
+        self.line = 64 // STORAGES[engine.storage].itemsize
+        """Values in a cache line."""
         self.values = Function.array(given.values, engine.storage, "values")
         self.starts = Function.array(given.starts, "int64", "starts")
         self.bits = Function.array(given.bits, f"uint{self._width}", "bits")
