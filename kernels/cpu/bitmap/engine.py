@@ -23,8 +23,6 @@ STREAMS, RUN = 4, 16
 """With few rows, the weight is read as so many equal parts at once. A task has `RUN` outputs of each."""
 TOTALS = STREAMS * RUN
 """The stride of a task's finished rows."""
-DOT_TILE = 4 * STREAMS
-"""The most sums in registers with few rows."""
 DOTS, TILES, SPREAD = range(3)
 """What a call does. `SPREAD` only writes `outs` dense rows of words to `y`."""
 

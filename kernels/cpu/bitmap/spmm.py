@@ -22,7 +22,6 @@ from sparta_tune.ops.bitmap import STORAGES, mask_of, quantised, scaled, scales_
 from sparta_tune.torch_internals import read_address
 
 from .engine import (
-    DOT_TILE,
     DOTS,
     SIGNATURE,
     SPREAD,
@@ -38,7 +37,7 @@ from .engine import (
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _CPU = torch.device("cpu")
 _FEW = (4, 8, 16)
-_AHEAD = (2048, 1024, 4096)
+_AHEAD = (1024, 2048, 4096)
 """Bytes by which each run through the values is prefetched. The first is the usual."""
 _STRIP = 1 << 21
 """Entries that `many="torch"` makes dense at a time."""
@@ -99,12 +98,7 @@ class InPlace(Family[Cpu]):
         groups = -(-ins // X_GROUP)
         row_bytes = 4 * (groups * (engine.group_words + 2) + 16)
         staging = max(few, engine.lanes) * (row_bytes + 4 * TOTALS)
-        own = (
-            128
-            + 4 * TILE_OUTS * TILE_STRIDE
-            + staging
-            + 4 * max(TILE_OUTS * TILE_ROWS, DOT_TILE * (groups + 16))
-        )
+        own = 128 + 4 * TILE_OUTS * TILE_STRIDE + staging + 4 * TILE_OUTS * TILE_ROWS
         worker_size = -(-own // 4096) * 4096
         call = SIGNATURE.bind(
             kernel,

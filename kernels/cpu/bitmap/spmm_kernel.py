@@ -1,7 +1,7 @@
 """The kernel's three modes, and the layout of its scratch.
 
-Each worker has `worker_size` bytes: its queue of tasks, a tile, finished rows, staged rows of x, and sums
-or products of scales. The transposed blocks of x, which all share, follow the last worker's.
+Each worker has `worker_size` bytes: its queue of tasks, a tile, finished rows, staged rows of x, and sums.
+The transposed blocks of x, which all share, follow the last worker's.
 """
 
 from typing import Any
@@ -12,7 +12,6 @@ from ..tir.products import share
 from ..tir.stealing import STEALING_IR, Queues
 from . import dots_kernel, tiles_kernel
 from .engine import (
-    DOT_TILE,
     DOTS,
     RUN,
     SIGNATURE,
@@ -66,13 +65,11 @@ def build(engine: Engine, dtype: str, full: bool) -> Any:
         with when(given.mode == DOTS), tir.workers(threads, STEALING_IR + words_ir(engine), "dots") as worker:
             (x,), weight = given.arrays("x", dtype), Weight(engine, given, full)
             _, totals, staged, _ = own(worker, rows)
-            end = given.scratch + (worker + 1) * given.worker_size
-            products = f.array(end - 4 * DOT_TILE * ceildiv(groups, 16) * 16, "float32", "products")
             with loop(rows, name="row") as row:
                 staged.fill(x, let(row * ins), ins, row, share=lanes)
             with queues.tasks(worker) as task:
                 left, part = let(task * RUN, "left"), let(tasks * RUN, "part")
-                dots_kernel.multiply(engine, given, weight, staged, left, part, totals, products)
+                dots_kernel.multiply(engine, given, weight, staged, left, part, totals)
                 with loop(STREAMS, name="stream") as stream:
                     finish(totals, 0, rows, let(stream * part + left), RUN, stream * RUN)
 

@@ -49,17 +49,14 @@ def _head(lanes: int) -> str:
 
 
 def _expanding_ir(engine: Engine) -> str:
-    count, size = engine.step, 32 // engine.per_word
-    items = f"<{count} x i{size}>"
-    # The empty asm keeps the load apart: expanding straight from memory is slower on AMD.
+    count, instruction = engine.step, "vpexpandb" if engine.words == "bytes" else "vpexpandw"
+    # From a register into itself. On AMD it is three times slower from memory, and waits for its target.
     return f"""{_head(16)} {{
       %narrow = {"trunc" if count < 64 else "bitcast"} i64 %bits to i{count}
       %kept = bitcast i{count} %narrow to <{count} x i1>
-      %packed = load {items}, ptr %values, align 1
-      %loaded = call {items} asm "", "=v,0"({items} %packed) memory(none) nounwind willreturn
-      %spread = call {items} @llvm.x86.avx512.mask.expand.v{count}i{size}(
-        {items} %loaded, {items} zeroinitializer, <{count} x i1> %kept)
-      %words = bitcast {items} %spread to <16 x i32>
+      %packed = load <16 x i32>, ptr %values, align 1
+      %words = call <16 x i32> asm "{instruction} $0, $0 {{$2}} {{z}}", "=v,0,^Yk"(
+        <16 x i32> %packed, <{count} x i1> %kept) memory(none) nounwind willreturn
       ret <16 x i32> %words
     }}"""
 
