@@ -29,6 +29,7 @@ def main() -> None:
         "--text", type=Path, help="a UTF-8 file like your real inputs; default: Python's help"
     )
     parser.add_argument("--sparsity", type=float, default=0.7, help="the share of weights to drop")
+    parser.add_argument("--block", type=int, nargs=2, default=(1, 1), metavar=("OUT", "IN"), help="as 1 4")
     parser.add_argument("--recover", type=float, default=60, metavar="SECONDS", help="how long to train")
     parser.add_argument("--tune", type=float, metavar="SECONDS", help="the most for each call of tune")
     parser.add_argument("--output", type=Path, default=Path("deployed"), help="the folder to save in")
@@ -49,8 +50,9 @@ def main() -> None:
 
     # 1. Prune. The dense model stays, as the teacher.
     model = copy.deepcopy(dense)
+    blocks = sparsify.Blocks(*arguments.block)
     sparsify.prune(
-        model, arguments.sparsity, "sparsegpt", calibration=task.calibration(), exclude=task.heads()
+        model, arguments.sparsity, "sparsegpt", blocks, calibration=task.calibration(), exclude=task.heads()
     )
     steps["pruned"] = copy.deepcopy(model)
 
