@@ -34,7 +34,7 @@ def generate(model: Any, batch: int, prompt: int, tokens: int) -> Any:
 
 
 def prepared(options: argparse.Namespace) -> tuple[Any, Path]:
-    """The tuned model. A tiny one goes first, so that imports do not count as the model's memory."""
+    """The tuned model. A tiny one goes first, so that no import, here or in the worker, counts as memory."""
     cache = options.folder / "winners"
     for size, blocks, vocabulary in [("tiny", 1, 256), (options.size, options.blocks, 32_000)]:
         folder = options.folder / f"{size}-{blocks}-{options.sparsity.replace(':', 'of')}"
@@ -48,7 +48,7 @@ def prepared(options: argparse.Namespace) -> tuple[Any, Path]:
         if options.cached:
             report = sparta_tune.load(model, sample, cache_dir=cache, strict=True)
         else:
-            report = sparta_tune.tune(model, sample, cache_dir=cache, force=options.force)
+            report = sparta_tune.tune(model, sample, cache_dir=cache, force=options.force or size == "tiny")
     size, peak, seconds = resident_megabytes() - before, peak_megabytes() - before, time.monotonic() - loaded
     layers = [m for m in model.model.layers.modules() if isinstance(m, nn.Linear)]
     dense = [m.in_features * m.out_features * 2 / 2**20 for m in layers]

@@ -83,7 +83,8 @@ class Baseline:
 
 class _Dense:
     def __init__(self, weight: Tensor) -> None:
-        self._weight = weight
+        # As a dense layer has it. For some inputs, torch copies a weight that requires no gradient.
+        self._weight = nn.Parameter(weight.detach())
 
     def call(self, x: Tensor, values: Any, bias: Tensor | None) -> Tensor:
         return linear(x, self._weight, bias)

@@ -78,6 +78,10 @@ def notes(survey: Survey, outcomes: Outcomes) -> list[str]:
         found.append(
             f"The nearest winners are bound, {loan}, and their times are from there: {_named(tasks)}"
         )
+    if any(task.problem.op == "bitmap_spmm" and outcome.winner for task, outcome in outcomes.items()):
+        found.append(
+            "A bitmap layer's dense time is its untuned one, which is far slower than a dense layer's"
+        )
     kinds: dict[tuple[object, ...], list[Task]] = {}
     for task in outcomes:
         if task.slot.precision and task.slot.precision != _stored_precision(task):
@@ -99,7 +103,8 @@ def advice(survey: Survey, report: Report, is_fused: bool) -> list[str]:
     on_cpu = all(task.device.type == "cpu" for task in survey.tasks)
     has_linear = any(task.problem.op == "spmm" for task in survey.tasks)
     products = share.get(KERNELS, 0) + share.get(DENSE_LAYERS, 0)
-    if on_cpu and not is_fused and share.get(THE_REST, 0) > _WORTH_A_STEP:
+    has_bitmaps = any(task.problem.op == "bitmap_spmm" for task in survey.tasks)  # which no region takes
+    if on_cpu and not (is_fused or has_bitmaps) and share.get(THE_REST, 0) > _WORTH_A_STEP:
         steps.append("fuse=True runs activations, norms and attention inside the kernels.")
     if on_cpu and has_linear and products > _WORTH_A_STEP and not survey.precisions:
         also = ", the unpruned ones too" if share[DENSE_LAYERS] > _WORTH_A_STEP else ""

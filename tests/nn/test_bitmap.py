@@ -118,6 +118,16 @@ def stack(*sparsities):
     return nn.Sequential(*(pruned(nn.Linear(256, 256), s) for s in sparsities)).bfloat16()
 
 
+def test_fusing_leaves_a_bitmap_where_it_lies():
+    first, second = layer_of("int8")[0], layer_of(shape=(200, 40))[0]
+    model, x = nn.Sequential(first, nn.GELU(), second).eval(), torch.randn(16, 200)
+    tuned(model, x)
+    with torch.no_grad():
+        expected = model(x)
+        sparta_tune.tune(model, x, fuse=True, max_trials=1)
+        close(run_sparse(model, x, kernels=2), expected)
+
+
 def test_smallest_takes_csr_a_bitmap_or_dense_and_csr_says_why_not():
     model, x = stack(0.99, 0.5, 0), torch.randn(3, 256).bfloat16()
     expected, size = model(x), model[1].weight.nbytes
