@@ -34,7 +34,7 @@ def feels_cold(problem: Problem, device: torch.device) -> bool:
 def cache_bytes() -> int:
     """The last-level caches of the cores that this process may use, together."""
     sizes = {}
-    for cpu in os.sched_getaffinity(0):
+    for cpu in os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ():
         if last := max(_CPUS.glob(f"cpu{cpu}/cache/index*/size"), default=None):
             kilobytes = int(last.read_text("ascii").strip().removesuffix("K"))
             sizes[last.with_name("shared_cpu_list").read_bytes()] = kilobytes << 10

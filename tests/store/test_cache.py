@@ -110,13 +110,15 @@ def test_another_thread_count_is_a_miss():
         torch.set_num_threads(threads)
 
 
-def test_another_cpu_is_a_miss_and_the_layer_runs_dense(monkeypatch):
+def test_another_cpu_borrows_the_winner_and_is_a_miss_if_strict(monkeypatch):
     tune(pruned(), inputs())
     other = dataclasses.replace(cpu.open_device(torch.device("cpu")), name="Another CPU")
     monkeypatch.setattr(cpu, "open_device", lambda device: other)
     layer = pruned()
-    with pytest.warns(UserWarning, match="device is Another CPU here"):
-        assert load(layer, inputs()).layers[0].kernel == "dense"
+    with pytest.raises(LookupError, match="device is Another CPU here"):
+        load(layer, inputs(), strict=True)
+    (entry,) = load(layer, inputs()).layers
+    assert entry.kernel == "good" and "tuned for" in entry.reason
     assert_right(layer)
 
 

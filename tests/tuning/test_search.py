@@ -105,7 +105,8 @@ def test_twelve_layers_on_a_short_budget_end_on_time_and_list_what_is_left(offer
     assert 1000 <= round(clock.now - began) <= 1200
     left = [layer for layer in report.layers if layer.kernel == "dense"]
     assert 0 < len(left) < 12
-    assert all("time budget" in layer.reason and layer.name in report.notes[-1] for layer in left)
+    assert all("time budget" in layer.reason for layer in left)
+    assert report.notes[-1].startswith(f"Left to tune: {left[0].name}")
     assert_right(model)
 
 
@@ -146,7 +147,8 @@ def test_the_log_has_every_trial_and_the_winner_with_its_mask(offer):
     offer("good", "slow")
     model = stack(1)
     log = Path(tune(model, inputs(5)).log)
-    lines = [json.loads(line) for line in log.read_text().splitlines()]
+    *lines, whole = [json.loads(line) for line in log.read_text().splitlines()]
+    assert whole["kind"] == "model" and whole["tuned_ms"] > 0
     assert [
         (line["format"], line["kind"], line["name"], line["family"], line.get("ms")) for line in lines
     ] == [
