@@ -7,9 +7,9 @@ import pkgutil
 from sparta_tune.ops.base import (
     PRECISIONS,
     STRIP_ELEMENTS,
-    Op,
     Operands,
     Params,
+    Primitive,
     Problem,
     mismatch,
     randn,
@@ -22,6 +22,7 @@ __all__ = [
     "Op",
     "Operands",
     "Params",
+    "Primitive",
     "Problem",
     "all_ops",
     "mismatch",
@@ -29,9 +30,12 @@ __all__ = [
     "strips",
 ]
 
+Op = Primitive
+"""Its name in 0.1.0."""
+
 
 @functools.cache
-def all_ops() -> dict[str, Op]:
+def all_ops() -> dict[str, Primitive]:
     """The primitives by name: the `OPS` of every module in this package."""
     modules = [
         importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sparta_tune.ops.bands import Band, accumulator, bands
-from sparta_tune.ops.base import Op, Operands, Params, Problem, randn, strips
+from sparta_tune.ops.base import Operands, Params, Primitive, Problem, randn, strips
 
 MAX_HEAD_SIZE = 256
 
@@ -98,7 +98,7 @@ def _scores(
     return scores.masked_fill_(dropped, -torch.inf)
 
 
-class Attention(Op):
+class Attention(Primitive):
     """`softmax(scale * q @ k.T) @ v` over the pairs that both the mask and `key_mask` keep.
 
     Operands: `q (rows, heads, queries, dim)`; `k (rows, kv_heads, keys, dim)`;
@@ -128,7 +128,7 @@ class Attention(Op):
         return banded_attention(problem, parts, operands, torch.float64)
 
 
-class AttentionGrad(Op):
+class AttentionGrad(Primitive):
     """The gradients of `attention`, with the scores recomputed.
 
     Operands: `grad`, like `out`; `q`; `k`; `v`; `out`; `lse`; `key_mask`; `scale`, all as in `attention`.

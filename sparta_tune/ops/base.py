@@ -65,7 +65,7 @@ class Problem:
         return _TF32_TOLERANCE if self.tf32 else _TOLERANCE[self.dtype]
 
 
-class Op(ABC):
+class Primitive(ABC):
     """A primitive's meaning. Its docstring lists its operands and outputs; all tensors are contiguous."""
 
     name: str

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn.functional import linear, pad
 
 from sparta_tune.masks import BitmapMask
-from sparta_tune.ops.base import Op, Operands, Params, Problem, randn
+from sparta_tune.ops.base import Operands, Params, Primitive, Problem, randn
 
 STORAGES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "int8")}
 SLACK = 64
@@ -165,7 +165,7 @@ def stored_gradient(mask: BitmapMask, grad: Tensor, x: Tensor, dtype: torch.dtyp
     return store(mask, lambda start, stop: grad[:, start:stop].T @ x, dtype, x.device)
 
 
-class BitmapSpmm(Op):
+class BitmapSpmm(Primitive):
     """`x @ weight.T + bias`. The param `storage` names the stored vector's dtype, whatever the problem's is.
 
     Operands: the stored vector; `x (rows, in)`; `bias (out,)` or None. Output: `(rows, out)`.

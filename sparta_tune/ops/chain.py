@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sparta_tune.masks import Mask
-from sparta_tune.ops.base import Op, Operands, Params, Problem, randn
+from sparta_tune.ops.base import Operands, Params, Primitive, Problem, randn
 from sparta_tune.ops.spmm import weight_strip
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -147,7 +147,7 @@ def matrix(mask: Mask, values: Tensor | None) -> Tensor:
     return weight_strip(mask, values, 0, mask.shape[0]) if mask.sparsity else values.view(mask.shape)
 
 
-class ChainOp(Op):
+class ChainOp(Primitive):
     """The steps of `Chain.of(params)`, under the `stacked` mask.
 
     Operands: one vector of each step's weight and then its bias, which `run` receives packed; and a

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv1d, conv2d
 
-from sparta_tune.ops.base import Op, Operands, Params, Problem, randn, strips
+from sparta_tune.ops.base import Operands, Params, Primitive, Problem, randn, strips
 from sparta_tune.ops.spmm import weight_strip
 
 _LONG_ROW = 256
@@ -78,7 +78,7 @@ def convolve(problem: Problem, window: Window, weight: Tensor, x: Tensor, bias: 
     return window.convolve(x, weight, bias).contiguous()
 
 
-class Conv2d(Op):
+class Conv2d(Primitive):
     """Torch's `conv2d` for a weight whose mask is flattened to `(out, in * taps_h * taps_w)`.
 
     Operands: the kept values `(nnz,)`, which `run` receives packed; `x (rows, in, height, width)`, or

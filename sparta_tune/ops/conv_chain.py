@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from sparta_tune.masks import Mask
 from sparta_tune.ops import chain
-from sparta_tune.ops.base import Op, Operands, Params, Problem, randn
+from sparta_tune.ops.base import Operands, Params, Primitive, Problem, randn
 from sparta_tune.ops.conv import Axis, Window, dense_weight
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -110,7 +110,7 @@ def layout(channels_last: bool) -> torch.memory_format:
     return torch.channels_last if channels_last else torch.contiguous_format
 
 
-class ConvChain(Op):
+class ConvChain(Primitive):
     """The stages of `Stages.of(problem)`, under their flattened masks, stacked as a chain's are.
 
     Operands: one vector of each stage's kept weights, scale and shift, which `run` receives packed;

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from sparta_tune.ops.base import Op, Operands, Problem, randn, strips
+from sparta_tune.ops.base import Operands, Primitive, Problem, randn, strips
 
 MASKS = ("none", "keys", "pairs")
 """What a call's mask tells apart."""
@@ -26,7 +26,7 @@ def attend(
     return found.transpose(1, 2).contiguous()
 
 
-class DenseAttention(Op):
+class DenseAttention(Primitive):
     """`softmax(q @ k.mT * scale + mask) @ v`. The problem's own mask means nothing.
 
     Operands: `q (rows, heads, queries, dim)`, `k (rows, kv_heads, keys, dim)` and

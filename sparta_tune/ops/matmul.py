@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from sparta_tune.ops.bands import Band, accumulator, as_stored, bands, kept_values, masked_sample
-from sparta_tune.ops.base import Op, Operands, Params, Problem, randn, strips
+from sparta_tune.ops.base import Operands, Params, Primitive, Problem, randn, strips
 
 
 def matmul_params(
@@ -101,7 +101,7 @@ def _sample(problem: Problem, generator: torch.Generator, operand: str, rows: in
     return randn(problem, generator, _batch(problem, operand), *shape)
 
 
-class Matmul(Op):
+class Matmul(Primitive):
     """`S @ D` for a sparse `S (height, depth)` and a dense `D (depth, width)`.
 
     Params: `width`, `compressed`, `transpose_sparse`, `transpose_dense`, `transpose_out`, and `shared`
@@ -125,7 +125,7 @@ class Matmul(Op):
         return (banded_matmul(problem, parts, kept_values(problem, sparse), dense.double()),)
 
 
-class Sddmm(Op):
+class Sddmm(Primitive):
     """`A @ B` at a `(height, width)` mask, for dense `A (height, depth)` and `B (depth, width)`.
 
     Params: `depth`, `compressed`, `transpose_a`, `transpose_b`, and `shared` ("none", "a" or "b").

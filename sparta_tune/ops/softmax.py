@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sparta_tune.masks import Mask
 from sparta_tune.ops.bands import as_stored, kept_values, masked_sample
-from sparta_tune.ops.base import Op, Operands, Params, Problem
+from sparta_tune.ops.base import Operands, Params, Primitive, Problem
 
 _SAMPLE_SCALE = 0.75
 
@@ -44,7 +44,7 @@ def _per_row(values: Tensor, rows: Tensor, height: int, reduce: str) -> Tensor:
     return totals.to(values.dtype).gather(1, index)
 
 
-class Softmax(Op):
+class Softmax(Primitive):
     """`softmax(x * scale)` over each row's kept entries, as `exp((x - max) * scale)` so that it is stable.
 
     Operands: `x`; `scale`, a positive Python float. Output: like `x`.
@@ -61,7 +61,7 @@ class Softmax(Op):
         return (as_stored(problem, segment_softmax(kept_values(problem, x), rows, height, scale)),)
 
 
-class SoftmaxGrad(Op):
+class SoftmaxGrad(Primitive):
     """`scale * y * (grad - sum(grad * y))`, summing over each row's kept entries.
 
     Operands: `grad`; `y`, the softmax's output, so zero where dropped; `scale`, a Python float.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from sparta_tune.masks import Mask
-from sparta_tune.ops.base import Op, Operands, Problem, randn, strips
+from sparta_tune.ops.base import Operands, Primitive, Problem, randn, strips
 
 
 def weight_strip(mask: Mask, values: Tensor, start: int, stop: int) -> Tensor:
@@ -31,7 +31,7 @@ def _offsets(mask: Mask, start: int, stop: int, device: torch.device) -> Tensor:
     return torch.from_numpy(first.repeat(mask.row_lengths()[start:stop]) + columns).to(device)
 
 
-class Spmm(Op):
+class Spmm(Primitive):
     """`x @ weight.T + bias` for a sparse `(out, in)` weight that stays the same from call to call.
 
     Operands: the kept values `(nnz,)` in the mask's row-major order, which `run` receives packed;
@@ -56,7 +56,7 @@ class Spmm(Op):
         return (y if bias is None else y.add_(bias),)
 
 
-class WeightGrad(Op):
+class WeightGrad(Primitive):
     """SDDMM that sums over the rows: `grad.T @ x` at an `(out, in)` mask.
 
     Operands: `grad (rows, out)`; `x (rows, in)`. Output: `(nnz,)` in the mask's row-major order.
