@@ -8,8 +8,9 @@ BIN := .venv/bin
 demo: .venv/.installed
 	$(BIN)/python -m examples.demo
 
+# Two processes share the cores, so their OpenMP threads must sleep and not spin.
 test: lint
-	$(BIN)/python -m pytest -q
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q --numprocesses 2 --dist worksteal
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
