@@ -5,11 +5,12 @@ stand in for the GPU's, so the time includes the CPU's allocator and not the dri
 """
 
 import ctypes
-import functools
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
 import types
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from unittest import mock
 import torch
 
 import sparta_tune
-from benchmarks.timing import machine, medians
+from benchmarks.timing import machine
 from sparta_tune.backends.cuda import CudaDevice, Gpu
 from sparta_tune.backends.cuda.driver import Context, import_bindings
 from sparta_tune.families import families
@@ -28,7 +29,7 @@ from sparta_tune.runtime import dispatch
 from sparta_tune.store import Winner
 
 STUB = Path(__file__).parent.parent / "tests/cuda/host/libcuda_stub.cpp"
-LAP = 200
+LAP, ROUNDS = 200, 1000
 
 
 def bound(family: str, device: CudaDevice) -> torch.nn.Linear:
@@ -54,18 +55,21 @@ def measure() -> None:
     layers = {family: bound(family, device) for family in ("gemv", "block")}
     x = torch.randn(1, 1, 512, dtype=torch.bfloat16)
 
-    def lap(layer: torch.nn.Module) -> None:
-        before = launches.value
+    def lap(layer: torch.nn.Module) -> float:
+        before, began = launches.value, time.perf_counter()
         for _ in range(LAP):
             layer(x)
+        spent = time.perf_counter() - began
         assert launches.value == before + LAP
+        return 1e6 * spent / LAP
 
     with context.entered():
-        times = medians({name: functools.partial(lap, one) for name, one in layers.items()})
+        rounds = [[lap(layer) for layer in layers.values()] for _ in range(ROUNDS)]
         assert context.is_current()
-    print(machine())
-    for family, ms in times.items():
-        print(f"{family}: {1e3 * ms / LAP:.1f} microseconds for a whole module call (target: at most 8)")
+    print(f"{machine()}\nMicroseconds for a whole module call (target: at most 8)")
+    for family, laps in zip(layers, zip(*rounds, strict=True), strict=True):
+        # A shared machine's speed flips for seconds at a time, which the two figures show.
+        print(f"{family}: median {statistics.median(laps):.1f}, fastest lap {min(laps):.1f}")
 
 
 def main() -> None:

@@ -115,7 +115,7 @@ class InPlace(CudaFamily):
 
         def runner(name: str, shape: Config) -> Any:
             block, tiles = self.block(problem, shape), ceil_div(outs, _PANEL * shape["warps_down"])
-            launch = kernel.launcher(name, block.threads, block.shared_bytes, fixed)
+            launch = kernel.launcher(name, block.threads, block.shared_bytes, fixed, by_rows=True)
             return row_runner(problem, device, launch, tiles, shape["tile_rows"])
 
         tuned = runner("bitmap_tuned", config)

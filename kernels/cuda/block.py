@@ -108,7 +108,7 @@ class BlockSpmm(BlockProduct):
         count, outs = len(layout.spans), problem.mask.shape[0]
         pattern = device.upload(layout.heaviest_first), device.upload(layout.units), count
         fixed = *pattern, outs, row_stride(problem), 0, 0
-        launch = kernel.launcher("product_block", block.threads, block.shared_bytes, fixed)
+        launch = kernel.launcher("product_block", block.threads, block.shared_bytes, fixed, by_rows=True)
         run = row_runner(problem, device, launch, count, config["tile_rows"])
         return Plan(run, value_packer(device, layout.places, tiling.area(problem.mask)), any_rank=True)
 

@@ -98,7 +98,7 @@ class GemvSpmm(CudaFamily):
         pattern = device.upload(sorted_spans(chunks)), device.upload(columns.view(np.int32))
         outs, in_chunks = mask.shape[0], bool(block.shared_bytes)
         fixed = *pattern, row_stride(problem, in_chunks), outs
-        launch = kernel.launcher("spmm_gemv", block.threads, block.shared_bytes, fixed)
+        launch = kernel.launcher("spmm_gemv", block.threads, block.shared_bytes, fixed, by_rows=True)
         groups = ceil_div(outs, block.threads // config["lanes"])
         run = row_runner(problem, device, launch, groups, config["rows"], in_chunks)
         return Plan(run, value_packer(device, places, len(columns)), any_rank=True)

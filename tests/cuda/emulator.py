@@ -244,8 +244,11 @@ class FakeStreams:
 class BoundedModule(Module):
     """Tells the fake driver, which is passed only words, what each is and where each tensor ends."""
 
-    def launcher(self, name, threads, shared_bytes=0, fixed=()):
-        launch, thread = super().launcher(name, threads, shared_bytes, fixed), self.context.api.thread
+    def launcher(self, name, threads, shared_bytes=0, fixed=(), **options):
+        launch, thread = (
+            super().launcher(name, threads, shared_bytes, fixed, **options),
+            self.context.api.thread,
+        )
 
         def bounded(blocks, *arguments):
             thread.arguments = [a._tensor if isinstance(a, Resident) else a for a in (*fixed, *arguments)]

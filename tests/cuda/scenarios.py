@@ -1,6 +1,7 @@
 """Whole modules through `tune`, checked against masked dense. For the emulated GPU and a real one."""
 
 import copy
+import tempfile
 
 import pytest
 import torch
@@ -120,7 +121,13 @@ def bitmap_llama(device, precision=None, **options):
     for layer in dense.model.layers.modules():
         if isinstance(layer, torch.nn.Linear):
             layer.weight.mul_(torch.rand_like(layer.weight) < 0.5)
-    model = sparta_tune.compress(copy.deepcopy(dense).eval(), layout="smallest", precision=precision)
+    if precision:
+        with tempfile.TemporaryDirectory() as folder:
+            dense.save_pretrained(folder)
+            auto = transformers.AutoModelForCausalLM
+            model = sparta_tune.from_pretrained(auto, folder, precision=precision).to(device)
+    else:
+        model = sparta_tune.compress(copy.deepcopy(dense).eval(), layout="smallest")
     prompt = torch.randint(3, 50, (1, 20), device=device)
     report = sparta_tune.tune(model, prompt[:, :1], **options)
     found = model.generate(prompt, max_new_tokens=3, output_logits=True, return_dict_in_generate=True)

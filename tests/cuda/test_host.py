@@ -191,3 +191,9 @@ def test_a_bitmap_whose_pipeline_wraps_with_the_widest_blocks(storage, density):
     problem = Problem(family.op, mask, torch.bfloat16, 1, storage_params(storage))
     config = config_like(family, problem, DEVICE, warps_down=2, warps_across=8, stages=2)
     check(family, problem, config, DEVICE, rows=(17,))
+
+
+@pytest.mark.parametrize("name", ["spmm-block", "spmm-gemv", "bitmap_spmm-in_place"])
+def test_repeated_launches_in_a_current_context(name):
+    with DEVICE.context.entered():
+        check_default(name, large_problem(FAMILIES[name]), rows=(2, 3))

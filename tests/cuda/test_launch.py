@@ -15,6 +15,7 @@ from sparta_tune.backends.cuda import CudaDevice, launch, nvrtc
 from sparta_tune.backends.cuda.driver import CudaError, import_bindings
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Problem
+from sparta_tune.tuning import check
 from tests.cuda.cases import FAMILIES
 from tests.cuda.emulator import H100, EmulatedDevice, FakeDriver, Status, needs_compiler
 
@@ -86,6 +87,26 @@ def test_what_a_graph_captured_outlives_its_layer(device, captured, monkeypatch)
     del layer
     gc.collect()
     assert (packed() is not None) == captured
+
+
+def test_a_repeated_launch_still_notices_a_capture_a_new_weight_and_a_fault(device, monkeypatch):
+    monkeypatch.setattr(launch, "_IN_GRAPHS", set())
+    layer = Layer(device)
+    repacked = layer.plan.pack(layer.weight.flatten())
+    device.streams.now = 5
+    with device.context.entered():
+        layer(), layer()
+        first, second = device.api.launches
+        assert (first.values[:-4], first.grid, first.stream) == (second.values[:-4], second.grid, 5)
+        layer.packed = repacked
+        layer()
+        assert device.streams.shared[-1] == (repacked.address, 0, 5)
+        device.api.capturing = {5}
+        layer()
+        assert len(launch._IN_GRAPHS) == 3
+        device.api.capturing, device.api.sticky = set(), Status.CUDA_ERROR_ILLEGAL_ADDRESS
+        with pytest.raises(CudaError, match="CUDA_ERROR_ILLEGAL_ADDRESS"):
+            layer()
 
 
 def test_threads_with_no_context_as_in_autograd(device):
@@ -196,3 +217,13 @@ def test_what_is_missing_is_named(two_gpus, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(Unavailable, match="finds no GPU"):
         open_device("cuda")
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16], ids=str)
+def test_a_change_to_a_weight_on_a_gpu_is_noticed_without_xxhash(monkeypatch, dtype):
+    monkeypatch.setitem(sys.modules, "xxhash", None)
+    weight = torch.ones(1000, dtype=dtype).as_subclass(type("OnGpu", (torch.Tensor,), {"is_cpu": False}))
+    before = check._checksum(weight)
+    assert check._checksum(weight.clone()) == before
+    weight[777] = 2
+    assert check._checksum(weight) != before

@@ -94,8 +94,7 @@ class Launch:
 
     Every kernel parameter is a pointer, an `i64` or a `double`. The first, which callers leave out, is the
     number of the grid's first block, so that work too large for one grid can take several. Then come the
-    `fixed` ones, which are no bare tensors and are converted only once. A short kernel takes less time than
-    this call does, so it is kept lean.
+    `fixed` ones, which are no bare tensors and are converted only once.
     """
 
     def __init__(
@@ -113,7 +112,7 @@ class Launch:
     def queue(self, blocks: int, *arguments: Any) -> None:
         if not self._context.is_current():
             with self._context.entered():
-                return Launch.queue(self, blocks, *arguments)
+                return self.queue(blocks, *arguments)
         stream = self._stream()
         capturing = stream != 0 and self._context.is_capturing(stream)
         handle = self._ready_on.get(stream)
@@ -143,12 +142,38 @@ class Launch:
             self._pack(memory, 0, *words)
             (status,) = self._launch(self._function, grid, 1, 1, threads, 1, 1, shared, handle, pointers, 0)
             if status:
-                raise CudaError(
-                    f"{self._name} failed to launch with {status.name} ({grid} blocks of {threads} "
-                    f"threads, {shared} bytes of shared memory)"
-                )
+                raise self._refusal(status, grid)
             words[0] += grid
             blocks -= grid
+
+    def queue_rows(self, blocks: int, weight: Any, x: Tensor, bias: Any, y: Tensor, rows: int) -> None:
+        """`queue` for a layer's kernel, without its loops where nothing is new since the last call."""
+        stream, context = self._stream(), self._context
+        handle, is_packed = self._ready_on.get(stream), type(weight) is Resident
+        if (
+            handle is None
+            or self._pack is None
+            or blocks > MOST_BLOCKS
+            or type(bias) is Resident
+            or (is_packed and stream not in weight.ready_on)
+            or not context.is_current()
+            or (stream and context.is_capturing(stream))
+        ):
+            return self.queue(blocks, weight, x, bias, y, rows)
+        memory, pointers = _parameters.place
+        first = weight.address if is_packed else read_address(weight)
+        third = 0 if bias is None else read_address(bias)
+        self._pack(memory, 0, *self._words, first, read_address(x), third, read_address(y), rows)
+        threads, shared = self._threads, self._shared_bytes
+        (status,) = self._launch(self._function, blocks, 1, 1, threads, 1, 1, shared, handle, pointers, 0)
+        if status:
+            raise self._refusal(status, blocks)
+
+    def _refusal(self, status: Any, blocks: int) -> CudaError:
+        return CudaError(
+            f"{self._name} failed to launch with {status.name} ({blocks} blocks of {self._threads} threads, "
+            f"{self._shared_bytes} bytes of shared memory)"
+        )
 
     def _prepare(self, stream: int, capturing: bool) -> Any:
         for resident in self._residents:
@@ -181,11 +206,18 @@ class Module:
         return self._functions[name]
 
     def launcher(
-        self, name: str, threads: int, shared_bytes: int = 0, fixed: Sequence[Argument] = ()
+        self,
+        name: str,
+        threads: int,
+        shared_bytes: int = 0,
+        fixed: Sequence[Argument] = (),
+        *,
+        by_rows: bool = False,
     ) -> Callable[..., None]:
-        """`Launch.queue` for one of the module's kernels."""
+        """`Launch.queue`, or `queue_rows`, for one of the module's kernels."""
         if shared_bytes > self._shared_limit:
             raise ValueError(
                 f"{name} needs {shared_bytes} bytes of shared memory, and the GPU has {self._shared_limit}"
             )
-        return Launch(self, name, threads, shared_bytes, fixed).queue
+        launch = Launch(self, name, threads, shared_bytes, fixed)
+        return launch.queue_rows if by_rows else launch.queue
