@@ -256,7 +256,12 @@ class Dynamo:
         """Call it as one graph, for inputs of any size, with guards that notice new hooks."""
         with (
             torch.compiler.set_stance("default"),
-            self._config.patch(skip_nnmodule_hook_guards=False, specialize_float=True, recompile_limit=64),
+            self._config.patch(
+                skip_nnmodule_hook_guards=False,
+                specialize_float=True,
+                recompile_limit=64,
+                record_runtime_overhead=False,
+            ),
             self._shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         ):
             return torch.compile(function, backend=backend, fullgraph=True, dynamic=True)(*arguments)

@@ -14,9 +14,12 @@ from torch.fx import Graph, GraphModule, Node
 from sparta_tune.graph.nodes import example, may_write
 from sparta_tune.graph.normalise import drop_unused, normalise
 from sparta_tune.graph.region import Match, Pattern, Region
+from sparta_tune.ops import Params
 from sparta_tune.runtime.dispatch import Kernel
 from sparta_tune.runtime.tensors import PLAIN
-from sparta_tune.torch_internals import is_plain_fake, is_zero_tensor, may_autocast
+from sparta_tune.torch_internals import is_plain_fake, is_zero_tensor, likeness_test, may_autocast
+
+_MOST_SHORTCUTS = 64
 
 observers: list[Callable[["Fused", Sequence[Any]], None]] = []
 """Each is told of every call of a region, with its arguments."""
@@ -33,20 +36,30 @@ class Fused:
         self._layout = str([(t.dtype, t.shape, t.stride()) for t in map(example, match.stored)])
 
     def __call__(self, *arguments: Any) -> Sequence[Tensor]:
-        region, inputs = self.region, arguments[: self.inputs]
         for observer in observers:
             observer(self, arguments)
-        may_fuse = region.slot.active and PLAIN.issuperset(map(type, inputs))
-        if may_fuse and not (is_grad_enabled() or may_autocast()) and (found := region.sizes(*inputs)):
-            first = inputs[0]
-            kernel = region.slot.select(*found, first.dtype, first.device, True)
-            if not (kernel.is_dense or any(map(Tensor.is_neg, inputs)) or any(map(is_zero_tensor, inputs))):
-                outputs = self.run(kernel, found[0], arguments)
-                if outputs is not None:
-                    return outputs
+        if self.region.slot.active and not (is_grad_enabled() or may_autocast()):
+            chosen = self._choose(arguments[: self.inputs])
+            if chosen and (outputs := self.run(*chosen, arguments)) is not None:
+                return outputs
         return self.unfused(*arguments)
 
-    def run(self, kernel: Kernel, params: Any, arguments: Sequence[Any]) -> Sequence[Tensor] | None:
+    def _choose(self, inputs: Sequence[Tensor]) -> tuple[Kernel, Params] | None:
+        """Inputs just like some that reached a kernel go straight to it."""
+        slot, first = self.region.slot, inputs[0]
+        if (known := slot.shortcuts.get(key := (first.shape, len(inputs)))) and known[0](*inputs):
+            return known[1], known[2]
+        is_plain = all(type(x) in PLAIN and not (x.is_neg() or is_zero_tensor(x)) for x in inputs)
+        if not (found := is_plain and self.region.sizes(*inputs)):
+            return None
+        if (kernel := slot.select(*found, first.dtype, first.device, True)).is_dense:
+            return None
+        if len(slot.shortcuts) >= _MOST_SHORTCUTS:
+            slot.shortcuts.clear()
+        slot.shortcuts[key] = likeness_test(*inputs), kernel, found[0]
+        return kernel, found[0]
+
+    def run(self, kernel: Kernel, params: Params, arguments: Sequence[Any]) -> Sequence[Tensor] | None:
         """None where the stored tensors no longer suit the kernel."""
         stored = arguments[self.inputs : self._end]
         packed = self.region.packed(kernel, stored, self._layout) if stored else None

@@ -62,7 +62,8 @@ def cycles(kind: Kind, mask: Mask, vectors: int, device: Cpu) -> float:
     members = kind.members(vectors, device.registers) if kind.shared else 1
     padded = members * kind.run > 1 and mask.nnz and mask.sparsity
     steps = mask.nnz * (block.least_padding(mask, members, kind.run)[0] if padded else 1) / kind.run
-    each = {None: 0.5, "bfloat16": 0.5, "int8": Dot.of(device).cycles}[kind.precision]
+    # A slow form of a lower precision is still offered: the search sets it against floats.
+    each = min(Dot.of(device).cycles, 1.5) if kind.precision == "int8" else 0.5
     if kind.form == "bytes":
         return (steps / 4 + mask.shape[0]) * (4 * each + 2.2)
     return steps * (1.05 * vectors * each if kind.shared else 1.3 * max(vectors * each, (vectors + 1) / 2))
