@@ -23,7 +23,7 @@ def fused_wins(monkeypatch):
     monkeypatch.setattr(
         search,
         "_in_turn",
-        lambda runs, seconds: [ms for run, ms in zip(runs, (1.0, 2.0), strict=True) if run()],
+        lambda runs, *_: [ms for run, ms in zip(runs, (1.0, 2.0), strict=True) if run()],
     )
     for module in (fusing, audit):
         monkeypatch.setattr(module, "duel", lambda first, second, *_: (first() * 0 + 1, second() * 0 + 2))
