@@ -51,6 +51,8 @@ class Layer(Operator):
     def __init__(self, weight: SparseWeight, op: str) -> None:
         self.weight, self.slot = weight, Slot(op, weight.mask)
         self._bias_shape, self.compressed = weight.mask.shape[:1], not isinstance(weight.storage, Dense)
+        self._is_operand = not weight.imposed and weight.storage == Dense(weight.shape)
+        """Whether inference may hand the parameter to torch's own function as it is."""
 
     def call(self, x: Any, weight: Any, bias: Any) -> Tensor:
         compiling, learning = is_compiling(), is_grad_enabled()
@@ -66,7 +68,7 @@ class Layer(Operator):
         if eager and (found := self.slot.shortcuts.get((x.shape, x.dtype, x.is_cpu, bias is None))):
             is_like, kernel, params = found
             if kernel.is_dense and not (self.compressed or may_autocast()):
-                return self.plain(x, weight, bias)
+                return self.dense(x, weight, bias) if self._is_operand else self.plain(x, weight, bias)
             fits = is_like(x, weight) if bias is None else is_like(x, weight, bias) and read_address(bias)
             if fits and read_address(x) and (packed := self.weight.packed(kernel, weight)) is not None:
                 return self.launch(kernel, packed, params, x, bias)
