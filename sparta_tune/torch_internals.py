@@ -280,3 +280,24 @@ class Dynamo:
 
 dynamo = functools.cache(Dynamo)
 """Importing Dynamo takes seconds."""
+
+
+# Instructions and operators.
+def request_amx() -> bool:
+    """Whether this process may use AMX from now on."""
+    return bool(_find("cpu._init_amx", _never)())
+
+
+def softmax_backward(grad: Tensor, y: Tensor) -> Tensor:
+    """Along the last axis."""
+    if fused := _find("_softmax_backward_data"):
+        return fused(grad, y, -1, y.dtype)
+    return y * (grad - (grad * y).sum(-1, keepdim=True))
+
+
+def onednn_linear() -> tuple[Any, Any] | None:
+    """oneDNN's operators that pack a linear layer's weight, and that multiply by the packed one."""
+    pack, multiply = (
+        _find(f"ops.mkldnn.{name}.default") for name in ("_reorder_linear_weight", "_linear_pointwise")
+    )
+    return (pack, multiply) if pack and multiply else None

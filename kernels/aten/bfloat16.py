@@ -11,15 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparta_tune.backends import Device, Work
+from sparta_tune.backends import Device, Unavailable, Work
 from sparta_tune.families import Config, Empty, Family, Plan
 from sparta_tune.ops import Operands, Problem
+from sparta_tune.torch_internals import onednn_linear
 
 from .spmm import LARGEST_WEIGHT, dense_weight, gemm_work
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_OPERATORS = ("_reorder_linear_weight", "_linear_pointwise")
-"""What torch's own compiler calls for a frozen linear layer. They are private, so a release may lack them."""
 
 
 class DenseBfloat16(Family[Device]):
@@ -30,7 +29,7 @@ class DenseBfloat16(Family[Device]):
     def configs(self, problem: Problem, device: Device) -> Iterable[Config]:
         outs, ins = problem.mask.shape
         served = problem.dtype in _DTYPES and 0 < outs * ins <= LARGEST_WEIGHT
-        native = "avx512_bf16" in device.features and all(hasattr(torch.ops.mkldnn, n) for n in _OPERATORS)
+        native = "avx512_bf16" in device.features and onednn_linear()
         return [{}] if served and native else []
 
     def work(self, problem: Problem, config: Config, device: Device) -> Work:
@@ -46,7 +45,9 @@ class DenseBfloat16(Family[Device]):
         return dataclasses.replace(problem, dtype=torch.bfloat16).tolerance
 
     def plan(self, problem: Problem, config: Config, device: Device, kernel: Any) -> Plan:
-        reorder, linear = (getattr(torch.ops.mkldnn, name).default for name in _OPERATORS)
+        if (operators := onednn_linear()) is None:
+            raise Unavailable("this torch lacks oneDNN's operators for a packed linear layer")
+        reorder, linear = operators
 
         def run(empty: Empty, weight: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
             y: Tensor = linear(

@@ -16,6 +16,7 @@ from sparta_tune.families import Config, Empty, Family, Plan
 from sparta_tune.ops import Problem
 from sparta_tune.ops.bands import accumulator
 from sparta_tune.ops.softmax import entry_rows, segment_softmax, segment_softmax_grad
+from sparta_tune.torch_internals import softmax_backward
 
 from .banded import area, layout_of
 from .base import DenseFamily
@@ -96,7 +97,7 @@ class DenseSoftmaxGrad(DenseFamily):
         layout, dtype = layout_of(problem), accumulator(problem.dtype)
 
         def run(empty: Empty, grad: Tensor, y: Tensor, scale: float) -> Tensor:
-            slopes = torch._softmax_backward_data(layout.whole(grad).to(dtype), y.to(dtype), -1, dtype)
+            slopes = softmax_backward(layout.whole(grad).to(dtype), y.to(dtype))
             return (slopes if scale == 1 else slopes.mul_(scale)).to(y.dtype)
 
         return Plan(run)

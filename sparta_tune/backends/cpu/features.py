@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 import torch
 
+from sparta_tune.torch_internals import request_amx
+
 _LLVM = {
     "avx_vnni": ("+avxvnni",),
     "avx512_vnni": ("+avx512vnni",),
@@ -23,7 +25,7 @@ def host_features() -> frozenset[str]:
     facts = torch.cpu.get_capabilities()
     found = {name for name in _LLVM if facts.get(name)}
     amx = {name for name in found if name.startswith("amx_")}
-    return frozenset(found - amx if amx and not torch.cpu._init_amx() else found)
+    return frozenset(found - amx if amx and not request_amx() else found)
 
 
 def llvm_attributes(features: Iterable[str]) -> list[str]:
