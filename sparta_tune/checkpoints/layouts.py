@@ -74,7 +74,7 @@ def entries(path: Path) -> dict[str, Entry]:
     for name in plain.copy() if any(entry.layout == "bitmask" for entry in found.values()) else ():
         if name.endswith("weight") and f"{name}_scale" in plain:
             layer = name.removesuffix("weight")
-            read = functools.partial(_dequantised, stored, layer, stored[name].read)
+            read = functools.partial(_scaled, stored, layer)
             plain = {
                 k: v
                 for k, v in plain.items()
@@ -128,20 +128,29 @@ def _bitmask(stored: Mapping[str, Stored], prefix: str, layer: str) -> Tensor:
     offsets = prefix + "row_offsets"
     if offsets in stored and not np.array_equal(_read(stored, offsets).long().numpy(), mask.indptr[:-1]):
         raise ValueError(f"{offsets} disagrees with its bitmask")
-    if layer + "weight_scale" in stored:
-        return _dequantised(
-            stored, layer, lambda: dense(mask, values.to(torch.bfloat16) if values.itemsize == 1 else values)
-        )
-    if not values.is_floating_point() or values.itemsize == 1:
+    if not _are_levels(values):
+        return dense(mask, values)
+    if layer + "weight_scale" not in stored:
         raise ValueError(
             f"{prefix}compressed is {values.dtype}, and the checkpoint lacks {layer}weight_scale"
         )
-    return dense(mask, values)
+    levels = dense(mask, values.to(torch.bfloat16) if values.itemsize == 1 else values)
+    return _dequantised(stored, layer, levels)
 
 
-def _dequantised(stored: Mapping[str, Stored], layer: str, read: Callable[[], Tensor]) -> Tensor:
+def _are_levels(values: Tensor) -> bool:
+    """Wider floats are the weights themselves: their scales only say how another runtime would round them."""
+    return not values.is_floating_point() or values.itemsize == 1
+
+
+def _scaled(stored: Mapping[str, Stored], layer: str) -> Tensor:
+    values = stored[layer + "weight"].read()
+    return _dequantised(stored, layer, values) if _are_levels(values) else values
+
+
+def _dequantised(stored: Mapping[str, Stored], layer: str, levels: Tensor) -> Tensor:
     """Symmetric int8 or float8, with a scale for the tensor, each row, or each group of a row's inputs."""
-    levels, scales = read(), _read(stored, layer + "weight_scale")
+    scales = _read(stored, layer + "weight_scale")
     if layer + "weight_g_idx" in stored:
         raise ValueError(f"{layer}weight_g_idx orders its groups, a layout that sparta_tune does not read")
     if layer + "weight_zero_point" in stored and _read(stored, layer + "weight_zero_point").float().any():

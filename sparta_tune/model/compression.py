@@ -84,6 +84,7 @@ def swap(model: nn.Module, swaps: Mapping[nn.Module, Compact]) -> nn.Module:
         _take_hooks(old, new)
     for module in list(model.modules()):
         _untie(module, swaps)
+        _keep_own_names(module, swaps)
     for module in list(model.modules()):
         for name, child in module._modules.items():
             if child is not None and child in swaps:
@@ -260,6 +261,12 @@ def _untie(module: Any, swaps: Mapping[nn.Module, Compact]) -> None:
         module._tied_weights_keys = {name: source for name, source in own.items() if name not in gone}
         for name in gone:
             module.all_tied_weights_keys.pop(name, None)
+
+
+def _keep_own_names(module: Any, swaps: Mapping[nn.Module, Compact]) -> None:
+    """`save_pretrained` would join or reorder stored vectors as it does the first checkpoint's matrices."""
+    if hasattr(module, "save_pretrained") and any(layer in swaps for layer in module.modules()):
+        module._weight_conversions = []
 
 
 def _take_hooks(old: nn.Module, new: nn.Module) -> None:

@@ -1,7 +1,7 @@
 """`from_pretrained`: a Hugging Face model, compressed as it is read.
 
 Transformers does the loading, with its own renaming and tying of tensors. It is given a stand-in for each
-matrix, which takes no memory, and each stand-in is then exchanged for its tensor or its compressed layer.
+matrix, which takes next to no memory, and each is then exchanged for its tensor or its compressed layer.
 """
 
 import copy
@@ -161,7 +161,7 @@ def _loaded(skeleton: Any, entries: dict[str, Entry], options: dict[str, Any]) -
             shape = shape[::-1]
         if own[name] and shape != known[own[name]].shape and not options.get("ignore_mismatched_sizes"):
             raise ValueError(f"{name} has shape {shape}, but the model's is {tuple(known[own[name]].shape)}")
-        state[name] = torch.zeros(1, 1, dtype=config.dtype).expand(shape)
+        state[name] = _stand_in(shape, config.dtype)
     while True:
         model, notes = type(skeleton).from_pretrained(
             None,
@@ -172,12 +172,12 @@ def _loaded(skeleton: Any, entries: dict[str, Entry], options: dict[str, Any]) -
             **options,
         )
         _require_whole(notes["missing_keys"], notes["unexpected_keys"])
-        names = {(state[name].data_ptr(), state[name].shape): name for name in later}
+        names = {_view(state[name]): name for name in later}
         places = {
-            (module, attribute): names[parameter.data_ptr(), parameter.shape]
+            (module, attribute): names[_view(parameter)]
             for module in model.modules()
             for attribute, parameter in module.named_parameters(recurse=False)
-            if (parameter.data_ptr(), parameter.shape) in names
+            if _view(parameter) in names
         }
         # What did not arrive as it was, transformers has converted, or has no use for: it gets the real one.
         converted = later - set(places.values()) - set(notes["unexpected_keys"])
@@ -188,6 +188,15 @@ def _loaded(skeleton: Any, entries: dict[str, Entry], options: dict[str, Any]) -
         del model, places
         state |= {name: _owned(entries[name].read(), None, name) for name in converted}
         later -= converted
+
+
+def _stand_in(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """With strides of zero, reordering its rows would give the same view, and so would go unnoticed."""
+    return torch.zeros(shape[0] + 2 * shape[1], dtype=dtype).as_strided(shape, (1, 2))
+
+
+def _view(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
 def _own_name(name: str, known: dict[str, Any], prefix: str) -> str:

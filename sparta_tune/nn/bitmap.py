@@ -110,7 +110,13 @@ class BitmapLinear(nn.Linear):
         )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
+        def sparing_levels(tensor: Tensor) -> Tensor:
+            """`Module.type` casts integers too, which would lose the scales."""
+            found = fn(tensor)
+            is_cast = tensor.dtype is torch.int8 and found.dtype is not torch.int8
+            return tensor.to(found.device) if is_cast else found
+
+        super()._apply(sparing_levels, recurse)
         self._follow(self.mask)
         return self
 

@@ -134,6 +134,35 @@ def test_reads_the_keys_of_earlier_versions(tmp_path):
     )
 
 
+def test_scales_beside_weights_that_were_never_rounded_are_ignored(tmp_path):
+    scales = {
+        UP + "weight_scale": torch.full((44, 1), 0.01),
+        "lm_head.weight_scale": torch.full((24, 1), 0.01),
+    }
+    folders = edited(tmp_path, "unstructured", lambda state: state | scales), BITMASK / "unstructured"
+    assert_same_state(*(sparta_tune.from_pretrained(AUTO, folder) for folder in folders))
+
+
+def test_weights_that_transformers_reorders_are_loaded_and_saved(tmp_path, monkeypatch):
+    from transformers import conversion_mapping, core_model_loading
+
+    reorder = core_model_loading.WeightConverter(
+        r"self_attn\.wq\.", "self_attn.q_proj.", [core_model_loading.PermuteForRope()]
+    )
+    monkeypatch.setattr(
+        conversion_mapping,
+        "get_checkpoint_conversion_mapping",
+        lambda name: {"llama": [copy.deepcopy(reorder)], "legacy": []}.get(name),
+    )
+    dense = dense_model("llama")
+    dense.save_pretrained(tmp_path / "dense")
+    assert "model.layers.0.self_attn.wq.weight" in load_file(tmp_path / "dense" / "model.safetensors")
+    model = sparta_tune.from_pretrained(AUTO, tmp_path / "dense")
+    assert_same_state(model, sparta_tune.compress(dense, layout="bitmap"))
+    model.save_pretrained(tmp_path / "small")
+    assert_same_state(sparta_tune.from_pretrained(AUTO, tmp_path / "small"), model)
+
+
 UP = "model.layers.0.mlp.up_proj."
 
 

@@ -23,6 +23,13 @@ def error(found, expected):
     return ((found - expected).norm() / expected.norm()).item()
 
 
+def test_casting_every_tensor_spares_int8_values():
+    (layer, dense), x = layer_of("int8"), torch.randn(3, 200)
+    expected = dense(x)
+    assert error(layer.type(torch.float64)(x.double()), expected) < 2e-2
+    assert (layer.weight.dtype, layer.input_dtype) == (torch.int8, torch.float64)
+
+
 @pytest.mark.parametrize(("precision", "most"), [(None, 1e-6), ("bfloat16", 4e-3), ("int8", 2e-2)])
 @pytest.mark.parametrize("is_tuned", [False, True])
 def test_results_and_gradients_are_those_of_dense(precision, most, is_tuned):
