@@ -100,7 +100,7 @@ class _Parts:
         self._scalars: list[tuple[Any, bool]] = []
 
     def takes(self, node: Any, *names: str) -> bool:
-        if found := name_of(node) in names and len(node.users) == 1 and is_tensor(node):
+        if found := name_of(node) in names and is_tensor(node) and _is_read_once(node):
             self.nodes.append(node)
         return found
 
@@ -146,6 +146,12 @@ class _Parts:
             elif not self.takes(node, "contiguous"):
                 return node
             node = node.args[0]
+
+
+def _is_read_once(node: Node) -> bool:
+    """One tensor may be both the keys and the values."""
+    reads = [given for user in node.users for given in (*user.args, *user.kwargs.values()) if given is node]
+    return len(node.users) == len(reads) == 1
 
 
 def _is_transposition(node: Any) -> bool:
@@ -266,6 +272,8 @@ def _match(node: Node) -> Match | None:
         return None
     q, k, v = (size if len(size) == 4 else (size[0], 1, *size[1:]) for size in map(sizes, heads))
     if (scale := parts.total_scale(heads[0])) is None or 0 in (*q, *k, *v) or q[1] % k[1] or k[1] != v[1]:
+        return None
+    if sizes(node)[:-1] != sizes(heads[0])[:-1]:  # the queries are broadcast
         return None
     if mask is not None and not (0 < len(sizes(mask)) <= len(sizes(node))):
         return None

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import gc
 import operator
+import threading
 import time
 import types
 from collections import deque
@@ -19,7 +20,15 @@ from typing import Any
 from torch import Tensor
 
 from sparta_tune.runtime.tensors import is_ordinary
-from sparta_tune.torch_internals import GuardNode, Traced, dict_version, dynamo, leaves, likeness_test
+from sparta_tune.torch_internals import (
+    GuardNode,
+    Traced,
+    dict_version,
+    dynamo,
+    leaves,
+    likeness_test,
+    map_tensors,
+)
 
 _SIMPLE = frozenset([bool, int, float, str, type(None)])
 _MOST_SHORTCUTS = 256
@@ -103,6 +112,9 @@ class Reading:
             classes = (value if isinstance(value, type) else type(value)).__mro__[:-1]
             own = [] if isinstance(value, type) else [getattr(value, "__dict__", {})]
             self._dicts |= {id(d): d for d in (*own, *(gc.get_referents(vars(cls))[0] for cls in classes))}
+            self._steps[id(value), "type(@)"] = value
+        if isinstance(value, threading.local):  # each thread sees another dict
+            self._steps[id(value), "@.__dict__"] = value
 
 
 def _is_made_from_class(value: Any, owner: Any) -> bool:
@@ -113,6 +125,13 @@ def _is_made_from_class(value: Any, owner: Any) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _compiled(step: str) -> Any:
     return compile(step.replace("@", "_"), "<guard>", "eval")
+
+
+def _with_other_tensors(given: dict[str, Any]) -> dict[str, Any]:
+    """A graph takes an argument and an attribute for one tensor, if they were in its trace."""
+    arguments = {name: given[name] for name in ("args", "kwargs")}
+    others: dict[str, Any] = map_tensors(Tensor.detach, arguments)
+    return given | others
 
 
 def is_traceable(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -147,20 +166,26 @@ class Chooser:
         if traced is None:
             return None
         run = types.FunctionType(traced.code, self._function.__globals__)
-        if key and tensors and (own := self._reading(traced, forward)):
+        if (
+            key
+            and tensors
+            and (own := self._reading(traced, given))
+            and traced.passes(_with_other_tensors(given))
+        ):
             if len(self._shortcuts) >= _MOST_SHORTCUTS:
                 self._shortcuts = {}
             self._shortcuts[key] = likeness_test(*tensors), dynamo().state_test(), own, run
         return run
 
-    def _reading(self, traced: Traced, forward: Any) -> Reading | None:
+    def _reading(self, traced: Traced, given: dict[str, Any]) -> Reading | None:
         if (reading := self._readings.get(traced.code)) and reading.holds():
             return reading
         if (start := time.monotonic()) < self._next_reading:
             return None
         self._readings.pop(traced.code, None)
         with contextlib.suppress(Exception):  # a kind of guard that it does not know
-            reading = Reading(traced.guards(), traced.scope() | {"L": {"forward": forward}})
-            self._readings[traced.code] = reading
+            reading = Reading(traced.guards(), traced.scope() | {"L": {"forward": given["forward"]}})
+            if traced.passes(given):  # still, whatever another thread did during the reading
+                self._readings[traced.code] = reading
         self._next_reading = start + _PAUSE * (time.monotonic() - start)
         return self._readings.get(traced.code)

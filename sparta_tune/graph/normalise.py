@@ -233,4 +233,6 @@ def _smooth_by_hand(node: Node) -> None:
 
 @functools.cache
 def _probes() -> Tensor:
-    return torch.linspace(-12, 12, 97, dtype=torch.float64, device="cpu")
+    """Some are close to zero, where alone a sharp curve differs from ReLU."""
+    even = torch.linspace(-12, 12, 97, dtype=torch.float64, device="cpu")
+    return torch.cat([even, even * 1e-2, even * 1e-4, even * 1e-6])

@@ -64,6 +64,8 @@ FORMS = {
     "written out": (written_out, HEADS, 1),
     "filled": (filled, HEADS, 1),
     "flattened": (flattened, HEADS, 1),
+    "keys are values": (lambda q, k, v, mask: sdpa(q, both := k * 0.5, both), HEADS, 1),
+    "one head of queries": (lambda q, k, v, mask: sdpa(q[:, :1], repeated(k), repeated(v)), 1, 0),
     "shows weights": (shows_weights, HEADS, 0),
     "over queries": (lambda q, k, v, mask: (q @ k.transpose(2, 3)).softmax(-2) @ v, HEADS, 0),
     "scaled by length": (

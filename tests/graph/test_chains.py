@@ -72,6 +72,7 @@ CASES = {
     "written_out": (written_out, ["rms_norm linear gelu_tanh linear affine affine"]),
     "in_place": (in_place, ["linear relu linear add layer_norm"]),
     "nearly_gelu": (lambda m, x: m.norm(m.down((h := m.up(x)) * torch.sigmoid(1.7 * h))), None),
+    "nearly_relu": (lambda m, x: m.norm(m.down((h := m.up(x)) * torch.sigmoid(100 * h))), None),
     "input_overwritten": (input_overwritten, ["linear gelu", "linear mul linear add"]),
     "intermediate_overwritten": (intermediate_overwritten, ["linear add"]),
     "intermediates_used": (intermediates_used, ["linear silu linear"]),

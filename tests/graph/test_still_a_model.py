@@ -4,6 +4,7 @@ import copy
 import gc
 import inspect
 import io
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -64,6 +65,7 @@ CHANGES = {
     "list": (1, lambda m, _: m.factors.append(3.0)),
     "eps": (0, lambda m, _: setattr(m.norm, "eps", 0.5)),
     "activation": (0, lambda m, _: m.mlp.__setitem__(1, nn.ReLU())),
+    "class": (0, lambda m, _: setattr(m.mlp[1], "__class__", nn.Tanh)),
     "training": (0, lambda m, _: m.train()),
     "hook": (0, lambda m, _: m.mlp[1].register_forward_hook(lambda _, __, y: y + 1)),
     "pre_hook": (0, lambda m, _: m.mlp[3].register_forward_pre_hook(lambda _, args: args[0] * 2)),
@@ -94,6 +96,26 @@ def test_arguments_globals_and_classes_are_guarded_too(pair, monkeypatch):
     close(run_fused(model, x, regions=1), twin(x))
     monkeypatch.setattr(Block, "forward", lambda self, x: x.tanh())
     close(run_fused(model, x, regions=0), twin(x))
+
+
+class Shifted(Block):
+    local = threading.local()
+
+    def forward(self, x):
+        return self.mlp(x) * getattr(self.local, "factor", 1.0) + self.start
+
+
+@torch.no_grad()
+def test_a_threads_own_state_and_an_argument_that_is_a_buffer_are_guarded(monkeypatch):
+    monkeypatch.setattr(guards, "_PAUSE", 0)
+    model, x = pruned(Shifted(), 0.85).eval(), torch.randn(70, 24)
+    model.register_buffer("start", torch.randn(70, 24))
+    twin = copy.deepcopy(model)
+    fuse(model, "chain", model.start)
+    for given in (model.start, model.start, x, x):
+        close(model(given), twin(given))
+    with ThreadPoolExecutor(1, initializer=setattr, initargs=(model.local, "factor", 3.0)) as pool:
+        close(*pool.map(torch.no_grad()(lambda each: each(x)), (model, twin)))
 
 
 def test_new_non_zeros_and_masks_run_unfused(pair):
