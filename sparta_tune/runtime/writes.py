@@ -27,6 +27,7 @@ from sparta_tune.runtime.tensors import has_memory, is_capturing, is_queued, spa
 from sparta_tune.torch_internals import (
     is_copy_on_write,
     lazy_clone,
+    likeness_test,
     read_address,
     swap_memory,
     version_counter,
@@ -47,13 +48,14 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_marking.acquire, after_in_parent=_marking.release, after_in_child=_marking.release
     )
+_UNSEEN = object(), (), None, None, None
 
 
 class Watcher:
     """Tells whether a tensor holds what it held at the last look."""
 
     def __init__(self) -> None:
-        self._seen: tuple[object, tuple[Any, ...], bytes | None, object] = (None, (), None, None)
+        self._seen: tuple[object, tuple[Any, ...], bytes | None, object, Any] = _UNSEEN
         self._settled_at, self.rereads = 0.0, False
         """Whether each look reads the whole tensor, as it must in shared memory."""
         self.expects_write = False
@@ -75,18 +77,16 @@ class Watcher:
         """A token that stays the same object for as long as the values do."""
         if self.trains_on_gpu and is_capturing(tensor):
             give_up_on(tensor)
-        seen_mark, seen_view, seen_checksum, token = self._seen
-        view = (
-            tensor.shape,
-            tensor.is_contiguous() or tensor.stride(),
-            tensor.storage_offset(),
-            tensor.dtype,
-            tensor.is_neg(),
-            version_counter(tensor),
-        )
-        same_view = view == seen_view
-        # The mark is asked for first: another thread may be putting a new one.
-        if same_view and is_copy_on_write(tensor) and vars(tensor.untyped_storage()).get(_MARK) is seen_mark:
+        seen_mark, seen_view, seen_checksum, token, is_like = self._seen
+        # The mark is asked for before its name: another thread may be putting a new one.
+        is_marked = is_copy_on_write(tensor) and vars(tensor.untyped_storage()).get(_MARK) is seen_mark
+        place = tensor.storage_offset(), version_counter(tensor)
+        if is_marked and is_like(tensor) and place == seen_view[0]:
+            return token
+        view = place, tensor.shape, tensor.stride(), tensor.dtype, tensor.is_neg()
+        same_view, is_like = view == seen_view, likeness_test(tensor)
+        if is_marked and same_view:  # that quick test also fails where only torch's modes have changed
+            self._seen = seen_mark, view, seen_checksum, token, is_like
             return token
         mark, checksum = _marked(tensor), None
         if not is_queued(tensor):
@@ -100,7 +100,7 @@ class Watcher:
             if same_view and checksum and tensor.is_cpu and threading.active_count() > 1:
                 self._settled_at = time.monotonic() + _LONGEST_WRITE
         trusted = mark if mark and time.monotonic() > self._settled_at else object()
-        self._seen, self.expects_write = (trusted, view, checksum, token), False
+        self._seen, self.expects_write = (trusted, view, checksum, token, is_like), False
         self.rereads = tensor.is_cpu and mark is None
         return token
 
@@ -110,7 +110,7 @@ class Watcher:
         return isinstance(self._seen[0], _Mark)
 
     def forget(self) -> None:
-        self._seen = (None, (), None, None)
+        self._seen = _UNSEEN
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Watcher, ()
