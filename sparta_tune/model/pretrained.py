@@ -117,6 +117,10 @@ def _config(folder: Path, kwargs: dict[str, Any], entries: dict[str, Entry]) -> 
 
 
 def _require_readable(name: str, described: dict[str, Any], entries: dict[str, Entry]) -> None:
+    if described.get("transform_config"):
+        raise ValueError(
+            f"the config's {name} has a transform_config, whose rotations sparta_tune cannot apply"
+        )
     method = described.get("quant_method", "compressed-tensors")
     formats = [described.get("format"), (described.get("sparsity_config") or {}).get("format")]
     unknown = [method] if method != "compressed-tensors" else [one for one in formats if one not in _FORMATS]

@@ -201,6 +201,10 @@ def test_refuses_other_formats_and_arguments(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match="stored as 'marlin-24'"):
         sparta_tune.from_pretrained(AUTO, tmp_path)
+    config["quantization_config"]["transform_config"] = {"config_groups": {"r": {"type": "hadamard"}}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="has a transform_config"):
+        sparta_tune.from_pretrained(AUTO, tmp_path)
     with pytest.raises(ValueError, match="does not take device_map"):
         sparta_tune.from_pretrained(AUTO, tmp_path, device_map="auto")
     with pytest.raises(FileNotFoundError, match="no folder"):
