@@ -32,7 +32,7 @@ def test_a_real_search_binds_a_winner_that_the_next_call_finds_cached():
     x = torch.randn(8, 64)
     first = sparta_tune.tune(model, x, max_trials=1, algo="grid")
     assert first.trials == 1 and first.speedup > 0 and not first.layers[0].cached
-    assert first.layers[0].kernel != "dense" or "not clearly faster" in first.layers[0].reason
+    assert first.layers[0].kernel != "dense" or "the best sparse kernel" in first.layers[0].reason
     close(model(x), twin(x))
     again = sparta_tune.tune(twin, x)
     assert again.trials == 0 and again.layers[0].cached and again.layers[0].kernel == first.layers[0].kernel
