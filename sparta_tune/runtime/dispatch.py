@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -175,7 +174,7 @@ class Slot:
             return max(reversed(tuned), key=lambda binding: binding.problem.precision == problem.precision)
         op = all_ops()[self.op]
         if op.probe_rows:
-            leads = {binding: _lead(binding.winner, problem.rows) for binding in alike}
+            leads = {binding: binding.winner.lead(problem.rows) for binding in alike}
         elif alike:
             return min(alike, key=lambda binding: abs(math.log(binding.problem.bucket / problem.rows)))
         else:
@@ -226,14 +225,6 @@ class Slot:
 def _shared(binary: bytes | None) -> bytes | None:
     """One object for equal binaries, so that a model holds and pickles each only once."""
     return binary
-
-
-def _lead(winner: Winner, rows: int) -> float:
-    """Dense time over the winner's at `rows`, from the measurements on either side."""
-    if not winner.profile:
-        return 0.0
-    at, tuned, dense = zip(*winner.profile, strict=True)
-    return float(np.interp(rows, at, dense) / np.interp(rows, at, tuned))
 
 
 def _stretched_lead(binding: Binding, problem: Problem) -> float:

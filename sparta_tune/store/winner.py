@@ -5,6 +5,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from sparta_tune.backends import Device
 from sparta_tune.families import DENSE, Config, Family
 from sparta_tune.ops import Problem
@@ -137,6 +139,13 @@ class Winner:
     @property
     def is_sound(self) -> bool:
         return self.complete and not self.disturbed
+
+    def lead(self, rows: int) -> float:
+        """Dense time over its own at `rows`, from the measurements on either side."""
+        if not self.profile:
+            return 0.0
+        at, tuned, dense = zip(*self.profile, strict=True)
+        return float(np.interp(rows, at, dense) / np.interp(rows, at, tuned))
 
     def obstacle(self, device: Device) -> str:
         """Why `device` cannot execute this winner's kernel, or "" if it can, however fast."""

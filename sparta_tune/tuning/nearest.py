@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
-
 from sparta_tune.families import DENSE
 from sparta_tune.ops import Problem, all_ops
 from sparta_tune.store import Cache, Key, Winner, differences
@@ -79,7 +77,4 @@ def _distance(key: Key, other: Key) -> tuple[int, ...]:
 
 def _lead(winner: Winner, problem: Problem) -> float:
     """Dense time over the winner's at the problem's rows, by its own measurements."""
-    if winner.family == DENSE or not winner.profile:
-        return 0.0
-    at, tuned, dense = zip(*winner.profile, strict=True)
-    return float(np.interp(problem.rows, at, dense) / np.interp(problem.rows, at, tuned))
+    return 0.0 if winner.family == DENSE else winner.lead(problem.rows)
