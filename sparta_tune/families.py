@@ -40,11 +40,13 @@ class Plan:
     """
 
     run: Callable[..., Any]
-    pack: Callable[[Tensor], Any] = lambda values: values
+    pack: Callable[..., Any] = lambda values: values
     any_rank: bool = False
     """For `spmm`: `run` also takes `x (..., in)` and gives `(..., out)`, which saves a layer two views."""
     any_strides: bool = False
     """For `attention`: `q`, `k` and `v` may have any strides, and hold anything at padded keys."""
+    smooths: bool = False
+    """Whether `pack` also takes a factor for each input channel, by which it is rounded more finely."""
 
 
 class Family(ABC, Generic[DeviceT]):

@@ -48,6 +48,12 @@ class Shrunk:
             )
         return found
 
+    def by_input(self, vector: Tensor) -> dict[int, Tensor]:
+        """Each linear step's part of a vector that has an entry for every input of each, in order."""
+        kept = [self.kept[self.whole.steps[index].sources[0]] for index in self.masks]
+        parts = vector.split([len(own) for own in kept])
+        return {i: part[torch.from_numpy(own)] for i, part, own in zip(self.masks, parts, kept, strict=True)}
+
     def _folded(self, stored: list[Stored]) -> dict[int, Tensor]:
         """What the dropped channels add to each linear step. Any input will do to learn the constants."""
         exact = [Stored(*(t if t is None else t.double() for t in pair)) for pair in stored]

@@ -123,12 +123,17 @@ def _spread(count: Expr, lanes: int) -> Expr:
 
 
 def _moments(panel: Panel, now: Instruction) -> None:
-    """A piece's mean, or zero unless `number` is set, and its sum of squares about that."""
+    """A piece's mean, or zero unless `number` is set, and its sum of squares about that.
+
+    Means are of distances from the first value, so that of equal values is exact. A small epsilon would
+    magnify its rounding error.
+    """
     (target, source), count, lanes = now.arrays("target source"), now["count"], panel.lanes
     centred = let(count * now["number"])
     with panel.each_vector() as row:
-        total = _total(panel, centred, lambda c: source.load(c * panel.height + row, lanes))
-        mean = hold(total / _spread(count, lanes))
+        first = hold(T.if_then_else(centred > 0, source.load(row, lanes), broadcast(0.0, lanes)))
+        total = _total(panel, centred, lambda c: source.load(c * panel.height + row, lanes) - first)
+        mean = hold(first + total / _spread(count, lanes))
 
         def square(c: Expr) -> Expr:
             distance = let(source.load(c * panel.height + row, lanes) - mean)
@@ -151,7 +156,9 @@ def _normalise(panel: Panel, now: Instruction) -> None:
         def own(p: Expr, which: int) -> Expr:
             return moments.load((2 * p + which) * panel.height + row, lanes)
 
-        mean = hold(_total(panel, pieces, lambda p: weighted(p, own(p, 0))) / _spread(width, lanes))
+        first = hold(own(0, 0))
+        total = _total(panel, pieces, lambda p: weighted(p, own(p, 0) - first))
+        mean = hold(first + total / _spread(width, lanes))
         squares = _total(
             panel, pieces, lambda p: own(p, 1) + weighted(p, (own(p, 0) - mean) * (own(p, 0) - mean))
         )

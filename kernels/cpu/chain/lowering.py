@@ -1,6 +1,6 @@
 """From a chain's steps to the jobs of `program.py`, and to the arrays that their instructions point into."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from sparta_tune.masks import Mask
 from sparta_tune.ops.chain import NORMS, Chain, Step, Stored
 
 from ..batched import round_up
+from ..spmm.int8.quantisation import channel_factors, divided, read_channels
 from .products import KINDS, Kind, Product
 from .program import CODES, Buffer, Job
 
@@ -46,6 +47,21 @@ class Cut:
         return tile, tile * tiles
 
 
+def leaders(chain: Chain, masks: dict[int, Mask], kinds: dict[int, Kind]) -> dict[int, int]:
+    """For each linear step, the first that reads the same channels in the same form. They round them once."""
+    first: dict[Any, int] = {}
+    found = {}
+    for index, mask in masks.items():
+        read = read_channels(mask).tobytes() if kinds[index].precision == "int8" else None
+        found[index] = first.setdefault((chain.steps[index].sources, kinds[index].form, read), index)
+    return found
+
+
+def _agreed(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Factors that suit two weights: the smaller, of those that read the channel."""
+    return np.where(one * other == 0, one + other, np.minimum(one, other))
+
+
 class Layout:
     """A chain's products, and where each array lies among the indices or the packed weights."""
 
@@ -55,6 +71,7 @@ class Layout:
         self.chain, self.cut, self.height = chain, cut, cut.vectors * device.lanes
         self.products: dict[int, Product] = {}
         self.places: list[dict[str, int]] = [{} for _ in chain.steps]
+        self.leaders = leaders(chain, masks, kinds)
         self._size, indices = 0, bytearray()
         for index, step in enumerate(chain.steps):
             sizes = dict.fromkeys(
@@ -65,6 +82,8 @@ class Layout:
                 depth = cut.tile(ins) if kind.form == "floats" else cut.size(ins)
                 product = Product.of(kind, masks[index], cut.size(step.width), depth, cut.vectors, device)
                 self.products[index], sizes, sliced = product, product.sizes, product.sliced
+                if kind.precision == "int8" and self.leaders[index] == index:
+                    sizes["factors"] = 4 * round_up(ins, 4)
                 arrays = {"starts": sliced.starts, "targets": product.targets, "dead": product.dead}
                 for name, array in (arrays | {"offsets": sliced.offsets}).items():
                     self.places[index][name] = len(indices)
@@ -74,12 +93,19 @@ class Layout:
                 self.places[index][name], self._size = self._size, self._size + round_up(size, _LINE)
         self.indices = np.frombuffer(indices, np.uint8)
 
-    def pack(self, stored: Sequence[Stored]) -> Tensor:
-        packed = torch.zeros(self._size, dtype=torch.uint8, device="cpu")
+    def pack(self, stored: Sequence[Stored], smoothing: Mapping[int, Tensor]) -> Tensor:
+        packed, factors = torch.zeros(self._size, dtype=torch.uint8, device="cpu"), dict[int, np.ndarray]()
+        for index, product in self.products.items():
+            if product.kind.precision == "int8" and (weight := stored[index].weight) is not None:
+                own = channel_factors(product.mask, weight, smoothing.get(index))
+                factors[self.leaders[index]] = _agreed(own, factors.get(self.leaders[index], own))
         for index, (step, (weight, bias)) in enumerate(zip(self.chain.steps, stored, strict=True)):
             if index in self.products:
                 assert weight is not None and bias is not None
+                if (leader := self.leaders[index]) in factors:
+                    weight = divided(self.products[index].mask, weight, factors[leader])
                 arrays = self.products[index].packed(weight, bias)
+                arrays |= {"factors": factors[index]} if index in factors else {}
             elif self.places[index]:
                 scales = np.ones(step.width, np.float32) if weight is None else weight.float().numpy()
                 arrays = {"scales": scales * np.float32(step.number if step.kind == "affine" else 1)}
@@ -171,24 +197,27 @@ class Lowering:
                 Job([fields | whole | self._vectors(index, left)], [source, moments], target, index)
             )
 
-    def _in_form(self, value: int, form: str, urgency: int) -> list[Buffer]:
-        """A rounded piece starts with two channels' room, for its rows' scales and zero points."""
-        if (value, form) not in self._buffers:
-            self._buffers[value, form] = []
-            channels = self._layout.cut.size(self._layout.chain.steps[value].width) // (
-                2 if form == "pairs" else 4
-            )
-            for _, count, source in self._pieces(value):
+    def _in_form(self, index: int, form: str) -> list[Buffer]:
+        """A step's input. A rounded piece starts with two channels' room, for scales and zero points."""
+        layout, leader = self._layout, self._layout.leaders[index]
+        (value,) = layout.chain.steps[index].sources
+        if form == "floats":
+            return self._buffers[value, form]
+        if (leader, form) not in self._buffers:
+            self._buffers[leader, form] = []
+            channels = layout.cut.size(layout.chain.steps[value].width) // (2 if form == "pairs" else 4)
+            for left, count, source in self._pieces(value):
                 target = Buffer((2 + channels) * self._row)
                 fields = {"code": form, "target": target.at(2 * self._row), "other": target, "source": source}
-                self.jobs.append(Job([fields | {"count": count}], [source], target, urgency))
-                self._buffers[value, form].append(target)
-        return self._buffers[value, form]
+                fields |= {"count": count, "scales": layout.places[leader].get("factors", 0) + 4 * left}
+                self.jobs.append(Job([fields], [source], target, len(layout.chain.steps)))
+                self._buffers[leader, form].append(target)
+        return self._buffers[leader, form]
 
     def _linear(self, index: int, step: Step) -> None:
         product, places, cut = self._layout.products[index], self._layout.places[index], self._layout.cut
         form, ins = product.kind.form, product.mask.shape[1]
-        sources = self._in_form(step.sources[0], form, len(self._layout.chain.steps))
+        sources = self._in_form(index, form)
         tiles = cut.size(ins) // cut.tile(ins) if form == "floats" else 1
         common = {name: places[name] for name in ("starts", "targets", "offsets", "values", "totals")}
         common["code"] = CODES.index("multiply") + KINDS.index(product.kind)

@@ -26,7 +26,7 @@ from sparta_tune.torch_internals import read_address
 from ..batched import DTYPES, round_up
 from ..signature import Signature
 from ..spmm import slices
-from ..spmm.int8.quantisation import Dot, round_weights, rounded_rows
+from ..spmm.int8.quantisation import Dot, read_channels, round_weights, rounded_rows
 from .lowering import Cut, Layout, Lowering
 from .products import KINDS, Kind, cycles
 from .program import Program, alone, in_stages
@@ -86,7 +86,7 @@ def _sharing(rows: int, threads: int, cut: Cut, lanes: int) -> tuple[int, int]:
 class Panels(Family[Cpu]):
     name = "panels"
     op = "chain"
-    layout_version = 2
+    layout_version = 3
 
     def configs(self, problem: Problem, device: Cpu) -> Iterable[Config]:
         if problem.dtype not in DTYPES or problem.mask.nnz > slices.MOST_ENTRIES:
@@ -161,10 +161,11 @@ class Panels(Family[Cpu]):
             alone(Lowering(layout, True).jobs),
             in_stages(Lowering(layout, False).jobs, max(2, cut.parts)),
         )
-        return Plan(
-            _runner(problem, cut, device.lanes, kernel, layout.indices, programs),
-            lambda values: layout.pack(small.stored(values)),
-        )
+
+        def pack(values: Tensor, smoothing: Tensor | None = None) -> Tensor:
+            return layout.pack(small.stored(values), {} if smoothing is None else small.by_input(smoothing))
+
+        return Plan(_runner(problem, cut, device.lanes, kernel, layout.indices, programs), pack, smooths=True)
 
 
 def _chosen(small: Shrunk, config: Config) -> dict[int, Kind]:
@@ -232,6 +233,7 @@ class _Rounding(Panels):
             if kinds[index].precision == "int8":
                 levels, scales, _ = round_weights(weight, mask.indptr)
                 weight = torch.from_numpy(levels * np.repeat(scales.astype(np.float64), mask.row_lengths()))
+                x = x * torch.from_numpy(read_channels(mask))
                 x = torch.cat([rounded_rows(piece) for piece in x.split(_cut(config).size(x.shape[1]), 1)], 1)
             elif kinds[index].precision:
                 weight, x = (t.float().bfloat16().double() for t in (weight, x))
@@ -244,13 +246,13 @@ class _Rounding(Panels):
 class PanelsBfloat16(_Rounding):
     name = "panels_bfloat16"
     precision = "bfloat16"
-    layout_version = 2
+    layout_version = 3
 
 
 class PanelsInt8(_Rounding):
     name = "panels_int8"
     precision = "int8"
-    layout_version = 2
+    layout_version = 3
 
 
 FAMILIES = [Panels(), PanelsBfloat16(), PanelsInt8()]

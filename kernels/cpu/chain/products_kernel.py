@@ -52,13 +52,17 @@ def _scale(panel: Panel, now: Instruction, source: Array, count: Expr) -> Callab
     (scales,), (zero_points,) = now.arrays("other"), now.arrays("other", "int32")
     inverses, zeros = registers(height, "inverses"), registers(height, "zeros", "int32")
     high, low = registers(height, "high", "int32"), registers(height, "low", "uint32")
-    rows = range(0, height, lanes)
+    rows, (factors,) = range(0, height, lanes), now.arrays("scales")
+
+    def load(channel: Expr, row: Expr) -> Expr:
+        return source.load(channel * height + row, lanes) * broadcast(factors[channel], lanes)
+
     for row in rows:
         high.store(row, broadcast(T.int32(0), lanes))
         low.store(row, broadcast(T.uint32(1 << 31), lanes))
     with loop(count, name="channel") as c:
         for row in rows:
-            value = let(source.load(c * height + row, lanes))
+            value = let(load(c, row))
             high.store(row, T.max(high.load(row, lanes), T.reinterpret(signed, value)))
             low.store(row, T.max(low.load(row, lanes), T.reinterpret(unsigned, value)))
     for row in rows:
@@ -75,8 +79,7 @@ def _scale(panel: Panel, now: Instruction, source: Array, count: Expr) -> Callab
         zero_points.store(height + row, zeros.load(row, lanes))
 
     def levels(channel: Expr, row: Expr) -> Expr:
-        scaled = source.load(channel * height + row, lanes) * inverses.load(row, lanes)
-        return _nearest(scaled, lanes) + zeros.load(row, lanes)
+        return _nearest(load(channel, row) * inverses.load(row, lanes), lanes) + zeros.load(row, lanes)
 
     return levels
 

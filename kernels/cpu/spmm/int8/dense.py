@@ -5,6 +5,7 @@ a strip is read from start to end. A task is a panel of at most `height` rows of
 it does not hold them yet, by one strip. Nothing is transposed, so a single row costs no padding.
 """
 
+import functools
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -21,7 +22,7 @@ from sparta_tune.ops import Problem
 from ...batched import round_up
 from ...signature import Signature
 from .. import slices
-from .quantisation import Dot, Int8Family, empty_packed, round_weights, staged_pitch
+from .quantisation import Dot, Int8Family, channel_factors, divided, empty_packed, round_weights, staged_pitch
 
 SIGNATURE = Signature(slices.CALL, "ins outs height pitch worker_size")
 _LARGEST_WEIGHT = 1 << 30
@@ -58,10 +59,11 @@ def build(form: str, dtype: str, **tile: int) -> Any:
     return dense_kernel.build(Tile(**tile), form, dtype)
 
 
-def pack(mask: Mask, width: int, values: Tensor) -> Tensor:
-    outs, ins = mask.shape
+def pack(mask: Mask, width: int, values: Tensor, smoothing: Tensor | None = None) -> Tensor:
+    (outs, ins), factors = mask.shape, channel_factors(mask, values, smoothing)
+    values = divided(mask, values, factors)
     padded, step = round_up(ins, 4), round_up(max(1, _PACKED_AT_ONCE // ins), width)
-    packed, parts = empty_packed(outs, round_up(outs, width) * padded)
+    packed, parts = empty_packed(outs, factors, round_up(outs, width) * padded)
     strips = parts.levels.view(np.int32).reshape(-1, padded // 4, width)
     for top in range(0, outs, step):
         indptr = mask.indptr[top : top + step + 1]
@@ -80,7 +82,7 @@ def pack(mask: Mask, width: int, values: Tensor) -> Tensor:
 
 class Dense(Int8Family):
     name = "dense_int8"
-    layout_version = 1
+    layout_version = 2
 
     def configs(self, problem: Problem, device: Cpu) -> Iterable[Config]:
         outs, ins = problem.mask.shape
@@ -122,7 +124,7 @@ class Dense(Int8Family):
         )
         call = SIGNATURE.bind(kernel, ins=ins, outs=outs, height=height, pitch=pitch, worker_size=worker_size)
         run = slices.spmm_run(problem, call, worker_size)
-        return Plan(run, lambda values: pack(mask, tile.width, values), any_rank=True)
+        return Plan(run, functools.partial(pack, mask, tile.width), any_rank=True, smooths=True)
 
 
 FAMILIES = [Dense()]

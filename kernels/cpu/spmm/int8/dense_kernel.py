@@ -45,7 +45,7 @@ def build(tile: Tile, form: str, dtype: str) -> Any:
             threads, llvm=STEALING_IR + ROLLED_IR + FREE_REGISTERS_IR + dot_ir(form, tile.lanes)
         ) as worker:
             (x,) = given.arrays("x", dtype)
-            outputs, levels = packed_weight(given.values, outs)
+            outputs, factors, levels = packed_weight(given.values, outs, ins)
             own = let(given.scratch + worker * given.worker_size * 4, "own")
             staged, scales = (
                 f.array(own, "uint8", "staged"),
@@ -59,9 +59,8 @@ def build(tile: Tile, form: str, dtype: str) -> Any:
                 top, bottom = (let(T.truncdiv(groups * p, panels) * tile.height) for p in (panel, panel + 1))
                 height = let(T.min(bottom, rows) - top, "height")
                 with when(held[0] != panel), loop(height, name="row") as r:
-                    round_row(
-                        form, tile.lanes, x, let((top + r) * ins), ins, staged, let(r * pitch), scales, r
-                    )
+                    start = let((top + r) * ins)
+                    round_row(form, tile.lanes, x, factors, start, ins, staged, let(r * pitch), scales, r)
                 held[0] = panel
 
                 left = let(strip * tile.width, "left")

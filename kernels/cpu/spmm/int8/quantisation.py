@@ -4,8 +4,12 @@ Each weight row is rounded to -127..127 by a scale of its own, when it is packed
 in the kernel, to 255 levels that span its own least and greatest values and have one at exactly zero. Sums
 are exact, so every family on every CPU computes the same result, and no row affects another.
 
+Before that, each channel of x is multiplied by a factor, and the weight's column divided by it. The factor is
+zero for a channel that no weight reads, and a power of two below one for a channel that is always large.
+
 A packed weight is one array of bytes: a float32 scale for each output, then the int32 sum of each output's
-levels, which takes the rows' zero points out again, and then the levels in the family's own order.
+levels, which takes the rows' zero points out again, a float32 factor for each input, and then the levels in
+the family's own order.
 """
 
 from typing import NamedTuple
@@ -16,6 +20,7 @@ from torch import Tensor
 
 from sparta_tune.backends.cpu import Cpu
 from sparta_tune.families import Config, Family
+from sparta_tune.masks import Mask
 from sparta_tune.ops import Operands, Problem, all_ops
 
 from ...batched import DTYPES, round_up
@@ -54,11 +59,37 @@ def round_weights(values: Tensor, indptr: np.ndarray) -> Rounded:
         return Rounded(steps.astype(np.int8), scales, totals)
 
 
-def empty_packed(outs: int, size: int) -> tuple[Tensor, Rounded]:
-    """A packed weight of zeros with room for `size` levels, and views of its parts."""
+def read_channels(mask: Mask, values: Tensor | None = None) -> np.ndarray:
+    """Whether each input meets any weight, or any of these `values` that is not zero."""
+    if not mask.sparsity:
+        whole = np.ones((1, mask.shape[1]), bool) if values is None else values.bool().numpy()
+        return np.asarray(whole.reshape(-1, mask.shape[1]).any(0))
+    read = np.zeros(mask.shape[1], bool)
+    read[mask.indices if values is None else mask.indices[values.bool().numpy()]] = True
+    return read
+
+
+def divided(mask: Mask, values: Tensor, factors: np.ndarray) -> Tensor:
+    """The values of a weight whose inputs are multiplied by `factors`."""
+    divisors = np.where(factors == 0, np.float32(1), factors)
+    if (divisors == 1).all():
+        return values
+    if not mask.sparsity:
+        return (values.view(mask.shape) / torch.from_numpy(divisors)).view(-1)
+    return values / torch.from_numpy(divisors[mask.indices])
+
+
+def channel_factors(mask: Mask, values: Tensor, smoothing: Tensor | None) -> np.ndarray:
+    return read_channels(mask, values) * (np.float32(1) if smoothing is None else smoothing.numpy())
+
+
+def empty_packed(outs: int, factors: np.ndarray, size: int) -> tuple[Tensor, Rounded]:
+    """A packed weight with these factors and room for `size` levels, and views of its other parts."""
     padded = round_up(outs, LINE)
-    packed = torch.zeros(8 * padded + size, dtype=torch.int8, device="cpu")
-    scales, totals, levels = np.split(packed.numpy(), [4 * padded, 8 * padded])
+    bounds = np.cumsum([4 * padded, 4 * padded, 4 * round_up(len(factors), LINE)])
+    packed = torch.zeros(bounds[-1] + size, dtype=torch.int8, device="cpu")
+    scales, totals, own_factors, levels = np.split(packed.numpy(), bounds)
+    own_factors.view(np.float32)[: len(factors)] = factors
     return packed, Rounded(levels, scales.view(np.float32)[:outs], totals.view(np.int32)[:outs])
 
 
@@ -102,6 +133,7 @@ class Int8Family(Family[Cpu]):
 
     def reference(self, problem: Problem, config: Config, operands: Operands) -> tuple[Tensor, ...]:
         values, x, bias = operands
+        x = x * torch.from_numpy(read_channels(problem.mask, values))
         weights = round_weights(values, problem.mask.indptr)
         kept = weights.levels * np.repeat(weights.scales.astype(np.float64), problem.mask.row_lengths())
         return all_ops()["spmm"].reference(problem, (torch.from_numpy(kept), rounded_rows(x), bias))

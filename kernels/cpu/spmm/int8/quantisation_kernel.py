@@ -41,10 +41,12 @@ class Scales:
         return let(self.scales.load(index, lanes)), let(integers)
 
 
-def packed_weight(address: Expr, outs: Expr) -> tuple[Scales, Expr]:
-    """The outputs' scales, and the address of the levels."""
+def packed_weight(address: Expr, outs: Expr, ins: Expr) -> tuple[Scales, Array, Expr]:
+    """The outputs' scales, the inputs' factors, and the address of the levels."""
     padded = let(ceildiv(outs, LINE) * LINE, "padded")
-    return Scales.at(address, padded), let(address + 8 * padded, "levels")
+    factors = Function.array(address + 8 * padded, "float32", "factors")
+    levels = let(address + 8 * padded + 4 * LINE * ceildiv(ins, LINE), "levels")
+    return Scales.at(address, padded), factors, levels
 
 
 def to_floats(sums: Expr, row: tuple[Expr, Expr], output: tuple[Expr, Expr]) -> Expr:
@@ -95,6 +97,7 @@ def round_row(
     form: str,
     lanes: int,
     x: Array,
+    factors: Array,
     start: Expr,
     count: Expr,
     staged: Array,
@@ -104,7 +107,11 @@ def round_row(
 ) -> None:
     """`count` values of `x` from `start` become bytes of `staged` from `at`, for this `form` of `dot`."""
     width = 4 * lanes
-    high, low = _ends(x, start, count, width)
+
+    def load(i: Expr, n: int) -> Expr:
+        return x.load(start + i, n) * factors.load(i, n)
+
+    high, low = _ends(load, count, width)
     half = let(high * T.float32(0.5) - low * T.float32(0.5))
     half = let(T.Select(half < T.float32(LEAST_SIZE), T.float32(LEAST_SIZE), half), "half")
     inverse = let(T.float32(HALF_SPAN) / half, "inverse")
@@ -114,14 +121,12 @@ def round_row(
     def store(i: Expr, n: int) -> None:
         for line in range(0, n * (4 if x.dtype == "float32" else 2), LINE):
             x.prefetch(start + count + i + line // (4 if x.dtype == "float32" else 2), level=1)
-        staged.store(
-            at + i, _nearest(x.load(start + i, n) * broadcast(inverse, n)) + broadcast(zero_point, n)
-        )
+        staged.store(at + i, _nearest(load(i, n) * broadcast(inverse, n)) + broadcast(zero_point, n))
 
     _cover(count, width, store)
 
 
-def _ends(x: Array, start: Expr, count: Expr, width: int) -> tuple[Expr, Expr]:
+def _ends(load: Callable[[Expr, int], Expr], count: Expr, width: int) -> tuple[Expr, Expr]:
     """The greatest and the least of zero and these values. If any is not finite, one of the two is not.
 
     As signed integers, positive floats are in order with NaN last. As unsigned ones, negative floats are.
@@ -131,7 +136,7 @@ def _ends(x: Array, start: Expr, count: Expr, width: int) -> tuple[Expr, Expr]:
     ends["uint32"].store(0, broadcast(T.uint32(1 << 31), width))
 
     def widen(i: Expr, n: int) -> None:
-        values = let(x.load(start + i, n))
+        values = let(load(i, n))
         for dtype, end in ends.items():
             bits = T.reinterpret(vector_type(dtype, n), values)
             end.store(0, T.max(end.load(0, width), bits if n == width else broadcast(bits, width)))

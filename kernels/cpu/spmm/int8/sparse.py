@@ -26,7 +26,7 @@ from sparta_tune.ops import Problem
 from ...batched import offsets_of, round_up, segments
 from ...signature import Signature
 from .. import block, slices
-from .quantisation import Dot, Int8Family, empty_packed, round_weights, staged_pitch
+from .quantisation import Dot, Int8Family, channel_factors, divided, empty_packed, round_weights, staged_pitch
 
 SIGNATURE = Signature(
     slices.CALL,
@@ -171,13 +171,17 @@ class _Sparse(Int8Family):
             pitch=pitch,
             worker_size=worker_size,
         )
-        pack = functools.partial(_pack, mask.indptr, sliced.slots, sliced.size)
-        return Plan(slices.spmm_run(problem, call, worker_size), pack, any_rank=True)
+        pack = functools.partial(_pack, mask, sliced.slots, sliced.size)
+        return Plan(slices.spmm_run(problem, call, worker_size), pack, any_rank=True, smooths=True)
 
 
-def _pack(indptr: np.ndarray, slots: np.ndarray, size: int, values: Tensor) -> Tensor:
-    packed, parts = empty_packed(len(indptr) - 1, size)
-    parts.levels[slots], parts.scales[:], parts.totals[:] = round_weights(values, indptr)
+def _pack(
+    mask: Mask, slots: np.ndarray, size: int, values: Tensor, smoothing: Tensor | None = None
+) -> Tensor:
+    factors = channel_factors(mask, values, smoothing)
+    packed, parts = empty_packed(mask.shape[0], factors, size)
+    rounded = round_weights(divided(mask, values, factors), mask.indptr)
+    parts.levels[slots], parts.scales[:], parts.totals[:] = rounded
     return packed
 
 
@@ -189,7 +193,7 @@ def _worth_trying(mask: Mask, device: Cpu, tiles: list[Config], rival: float) ->
 
 class Unstructured(_Sparse):
     name = "unstructured_int8"
-    layout_version = 1
+    layout_version = 2
 
     def tiles(self, mask: Mask, device: Cpu) -> list[Config]:
         return _worth_trying(mask, device, [_SCATTERED], math.inf)
@@ -197,7 +201,7 @@ class Unstructured(_Sparse):
 
 class Block(_Sparse):
     name = "block_int8"
-    layout_version = 1
+    layout_version = 2
 
     def tiles(self, mask: Mask, device: Cpu) -> list[Config]:
         if not mask.nnz:

@@ -41,7 +41,7 @@ def build(tile: Tile, shared: bool, form: str, dtype: str) -> Any:
         queues.fill(lambda worker: first_task(tile, rows, chunks, worker, threads))
         with workers(threads, llvm=STEALING_IR + ROLLED_IR + OPAQUE_IR + dot_ir(form, tile.lanes)) as worker:
             (x,) = given.arrays("x", dtype)
-            outputs, levels = packed_weight(given.values, outs)
+            outputs, factors, levels = packed_weight(given.values, outs, ins)
             weight = Weight.of(given, unit=2, values=f.array(levels, "int32"))
             panel = let(given.scratch + worker * worker_size * 4, "panel")
             staged = let(panel + tile.height * pitch, "staged")
@@ -59,7 +59,7 @@ def build(tile: Tile, shared: bool, form: str, dtype: str) -> Any:
                 top = let(T.truncdiv(task, chunks) * tile.height, "top")
                 height = let(T.min(rows - top, tile.height), "height")
                 with when(held[0] != top):
-                    fill(tile, form, x, let(top * ins), ins, height, staged, pitch, panel, scales)
+                    fill(tile, form, x, factors, let(top * ins), ins, height, staged, pitch, panel, scales)
                 held[0] = top
                 weight.each_dead_row(chunk, lambda row: clear(tile, sums, row * tile.height))
                 with loop(tiles, name="tile") as t:
@@ -77,6 +77,7 @@ def fill(
     tile: Tile,
     form: str,
     x: Array,
+    factors: Array,
     corner: Expr,
     ins: Expr,
     height: Expr,
@@ -95,7 +96,8 @@ def fill(
     with loop(ceildiv(height, lanes), name="vector") as v:
         with loop(T.min(height - v * lanes, lanes), name="row") as i:
             row = let(v * lanes + i, "row")
-            round_row(form, lanes, x, let(corner + row * ins), ins, as_bytes, let(i * pitch), scales, row)
+            start = let(corner + row * ins)
+            round_row(form, lanes, x, factors, start, ins, as_bytes, let(i * pitch), scales, row)
         stride = let(T.truncdiv(pitch, 4), "stride")
         with loop(ceildiv(quads, lanes), name="square") as q:
             square = transpose([as_quads.load(i * stride + q * lanes, lanes) for i in range(lanes)])
