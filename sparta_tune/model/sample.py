@@ -2,21 +2,24 @@
 
 import contextlib
 import functools
-import random
+import itertools
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sparta_tune.model.random_states import RandomStates
 from sparta_tune.model.snapshot import Snapshot
 from sparta_tune.runtime.tensors import has_memory
 from sparta_tune.torch_internals import map_tensors
 
+_COPIED_PARAMETERS = 16 << 20
+"""Bytes. A write to any other parameter is seen by its version counter, but cannot be undone."""
 _SHORT_SECONDS = 0.005
 _PIPELINE = (
     "for a pipeline, pass its model and a function that runs it: tune(pipe.model, lambda _: pipe(texts))"
@@ -24,7 +27,7 @@ _PIPELINE = (
 
 
 class Sample:
-    """Inside `with sample.undisturbed()`, each `sample.run()` starts from the same state."""
+    """Each run ends with the model, its inputs and the random states as they were when it began."""
 
     def __init__(self, model: nn.Module, inputs: Any, name: str = "sample_inputs") -> None:
         self.name = name
@@ -46,41 +49,109 @@ class Sample:
                 f"{name} must be a tensor, a list or tuple of arguments, a mapping of keyword "
                 f"arguments or a function that takes the model, not {type(inputs).__name__}{self._hint}"
             )
-        self._inputs: Snapshot | None = None
-        self._reset: Callable[[], None] = lambda: None
-        self._gpus: list[int] = []
+        self._inputs, self._random = Snapshot(), RandomStates()
+        self._inputs.add(self._arguments)
+        self._gpus = sorted({t.device.index for t in (*model.parameters(), *model.buffers()) if t.is_cuda})
+        self._written: set[int] | None = None
+        """The ids of the model's tensors that a run writes. The first run finds them."""
+        self._returns_floats = False
+        self._callees: list[nn.Module] | None = None
+        """The outermost modules that a function calls, if it returns no floats itself."""
+        self._tokens: list[list[Tensor]] = []
+        """The integer arguments of each such call in the first run."""
 
     @property
     def is_function(self) -> bool:
         return self._function is not None
 
     def run(self) -> list[Tensor]:
-        """Copies of the tensors in the model's output."""
-        with self._calling() as output:
-            self.outputs = [leaf.detach().clone() for leaf in tensors_in(output)]
+        """Copies of the tensors in the output, or in the model's own if a function returns no floats."""
+        with self._calling() as (output, own):
+            found = copies_in(output) or copies_in(getattr(output, "__dict__", None))
+            self._returns_floats = bool(floating(found))
+            self.outputs = found if self._returns_floats else own or found
             return self.outputs
 
     def call(self) -> Any:
-        """The model's output as it is, with its graph."""
-        with self._calling() as output:
+        """The output as it is, with its graph."""
+        with self._calling() as (output, _):
             return output
 
     @contextlib.contextmanager
-    def _calling(self) -> Iterator[Any]:
+    def _calling(self) -> Iterator[tuple[Any, list[Tensor]]]:
         with contextlib.ExitStack() as stack:
-            if self._inputs is None:
-                self._inputs = Snapshot()
-                self._inputs.add(self._arguments)
-                if self._function:
-                    stack.enter_context(_noting_arguments(self.model, self._inputs))
-            stack.callback(self._reset)
+            stack.enter_context(self.isolated())
             stack.callback(self._inputs.restore)
+            own = stack.enter_context(self._following_calls()) if self._function else []
             # A tensor that is passed twice stays one tensor: nn.MultiheadAttention looks for that.
             args, kwargs = map_tensors(functools.cache(torch.clone), self._arguments)
             start = self.clock()
             output = self._function(self.model) if self._function else self.model(*args, **kwargs)
             self.seconds = self.clock() - start
-            yield output
+            yield output, own
+
+    @contextlib.contextmanager
+    def isolated(self, *arguments: Any) -> Iterator[None]:
+        """Around any run of the model or its parts. Puts back its state, `arguments` and the random states.
+
+        Of the model's state it is all or none, since a table and the length that it was made for must agree.
+        It is none where a run initialises a lazy module or rewrites a large parameter, as a first call would.
+        """
+        written, small = self._written, set() if self._written is not None else _small_parameters(self.model)
+
+        def copies(tensor: Tensor) -> bool:
+            if written is not None:
+                return id(tensor) in written
+            return id(tensor) in small or not isinstance(tensor, nn.Parameter)
+
+        state, given = Snapshot(copies), Snapshot()
+        given.add(arguments)
+        for module in self.model.modules():
+            state.add(vars(module))
+        try:
+            with self._random.kept(self._gpus):
+                yield
+        finally:
+            given.restore()
+            self._written = {*(self._written or ()), *map(id, state.lost() or state.restore())}
+
+    @contextlib.contextmanager
+    def _following_calls(self) -> Iterator[list[Tensor]]:
+        """Notes what a function passes to the model or its parts, and gives the floats that they return.
+
+        Those end where the tokens differ from the first run's, as a generated text may at some point.
+        """
+        is_first, callees = self._callees is None, list[nn.Module]()
+        outputs: list[Tensor] = []
+        tokens: list[list[Tensor]] = []
+        depth, is_comparable = 0, True
+
+        def before(module: nn.Module, args: Any, kwargs: Any) -> None:
+            nonlocal depth, is_comparable
+            depth += 1
+            if depth == 1:
+                callees.append(module)
+                for argument in (*args, *kwargs.values()) if is_first else ():
+                    self._inputs.add(argument)
+                tokens.append([t.clone() for t in tensors_in((args, kwargs)) if not t.is_floating_point()])
+                at = slice(len(tokens) - 1, len(tokens))
+                is_comparable = is_first or (is_comparable and _are_equal(tokens[at], self._tokens[at]))
+
+        def after(module: nn.Module, args: Any, output: Any) -> None:
+            nonlocal depth
+            depth -= 1
+            if is_comparable and not depth:
+                outputs.extend(floating(copies_in(output)))
+
+        with contextlib.ExitStack() as stack:
+            for module in _hookable(self.model) if self._callees is None else self._callees:
+                stack.enter_context(module.register_forward_pre_hook(before, prepend=True, with_kwargs=True))
+                stack.enter_context(module.register_forward_hook(after, always_call=True))
+            yield outputs
+        if is_first:  # A hook on a part of another would keep that one from being fused.
+            inner = {part for module in set(callees) for part in module.modules() if part is not module}
+            self._callees = [] if self._returns_floats else list(set(callees) - inner)
+            self._tokens = [own for own, module in zip(tokens, callees, strict=True) if module not in inner]
 
     def rejection(self, error: Exception) -> ValueError:
         """For an error in the first run."""
@@ -104,32 +175,16 @@ class Sample:
 
     @contextlib.contextmanager
     def undisturbed(self) -> Iterator[None]:
-        """Without gradients; afterwards, buffers, modes and random states are as they were."""
-        model, buffers, outer = self.model, Snapshot(), self._reset
-        modes = [(module, module.training) for module in model.modules()]
-        for module, _ in modes:
-            buffers.add(module._buffers)
-        self._gpus = sorted({t.device.index for t in (*model.parameters(), *model.buffers()) if t.is_cuda})
-        python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-        gpus = {gpu: torch.cuda.get_rng_state(gpu) for gpu in self._gpus}
-
-        def reset(thorough: bool = False) -> None:
-            random.setstate(python)
-            np.random.set_state(numpy)
-            torch.set_rng_state(cpu)
-            for gpu, state in gpus.items():
-                torch.cuda.set_rng_state(state, gpu)
-            for module, training in modes:
-                vars(module)["training"] = training
-            buffers.restore(thorough)
-
-        self._reset = reset
+        """Without gradients or compiling. It also undoes what reading a computed weight does to buffers."""
+        buffers = Snapshot()
+        for module in self.model.modules():
+            if "parametrizations" in module._modules or module._forward_pre_hooks:
+                buffers.add(list(module.buffers()))
         try:
-            with torch.no_grad(), _eager():
+            with self._random.kept(self._gpus), torch.no_grad(), _eager():
                 yield
         finally:
-            self._reset = outer
-            reset(thorough=True)
+            buffers.restore()
 
 
 def require_module(model: Any) -> nn.Module:
@@ -164,30 +219,30 @@ def tensors_in(output: Any) -> Iterator[Tensor]:
         yield from tensors_in([getattr(output, name) for name in output.__dataclass_fields__])
 
 
-@contextlib.contextmanager
-def _noting_arguments(model: nn.Module, inputs: Snapshot) -> Iterator[None]:
-    """Adds to `inputs` whatever a function passes to the model, or to one of its parts."""
-    depth = 0
+def floating(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [t for t in tensors if t.is_floating_point() and t.numel()]
 
-    def before(module: nn.Module, args: Any, kwargs: Any) -> None:
-        nonlocal depth
-        for argument in () if depth else (*args, *kwargs.values()):
-            inputs.add(argument)
-        depth += 1
 
-    def after(*_: Any) -> None:
-        nonlocal depth
-        depth -= 1
+def copies_in(output: Any) -> list[Tensor]:
+    return [tensor.detach().clone() for tensor in tensors_in(output)]
 
-    with contextlib.ExitStack() as stack:
-        for module in model.modules():
-            # Torch's own layers change no argument but a tensor, and a hook would stop their fused paths.
-            if not type(module).forward.__module__.startswith("torch.") and not isinstance(
-                module, torch.jit.ScriptModule
-            ):
-                stack.enter_context(module.register_forward_pre_hook(before, prepend=True, with_kwargs=True))
-                stack.enter_context(module.register_forward_hook(after, always_call=True))
-        yield
+
+def _are_equal(ones: list[Any], others: list[Any]) -> bool:
+    a, b = list(tensors_in(ones)), list(tensors_in(others))
+    return len(ones) == len(others) and len(a) == len(b) and all(map(torch.equal, a, b))
+
+
+def _small_parameters(model: nn.Module) -> set[int]:
+    ordered = sorted(filter(has_memory, model.parameters()), key=Tensor.numel)
+    totals = itertools.accumulate(parameter.nbytes for parameter in ordered)
+    return {id(one) for one, total in zip(ordered, totals, strict=True) if total <= _COPIED_PARAMETERS}
+
+
+def _hookable(model: nn.Module) -> list[nn.Module]:
+    """A hook inside torch's encoder layer would stop its fused path."""
+    layers = [module for module in model.modules() if isinstance(module, nn.TransformerEncoderLayer)]
+    inside = {part for layer in layers for part in layer.modules()} - {model}
+    return [m for m in model.modules() if m not in inside and not isinstance(m, torch.jit.ScriptModule)]
 
 
 def _eager() -> contextlib.AbstractContextManager[Any]:

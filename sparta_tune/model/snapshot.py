@@ -1,90 +1,145 @@
 """Putting objects and tensors back as they were, in place."""
 
+import argparse
 import inspect
+import sys
+import types
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakTensorKeyDictionary
+from torch.nn.parameter import is_lazy
 
+from sparta_tune.graph.capture import IDLE_HOOKS
 from sparta_tune.runtime.tensors import has_memory
-from sparta_tune.torch_internals import version_counter
+from sparta_tune.torch_internals import read_address, version_counter
 
 _DEEPEST = 8
 """A key-value cache's tensors are five steps in. Further on lies what merely has a reference to it."""
+_ATOMS = frozenset([bool, int, float, str, bytes, type(None), torch.dtype, torch.device])
+_CONTAINERS = (dict, list, deque, set)
+_RECORDS = (*_CONTAINERS, tuple, types.SimpleNamespace, argparse.Namespace)
+"""The standard library's other objects, such as loggers, locks and queues, belong to the whole process."""
 
 
 class Snapshot:
-    """Holds each thing as it was when first added: containers, objects' attributes, arrays and tensors."""
+    """Holds each thing as it was when first added: containers, objects' attributes, arrays and tensors.
 
-    def __init__(self) -> None:
+    It holds the values of those tensors that it is told to copy, and of the others only where they lie.
+    """
+
+    def __init__(self, copies: Callable[[Tensor], bool] = lambda tensor: type(tensor) is Tensor) -> None:
+        self._copies = copies
         self._contents: dict[int, tuple[Any, Any]] = {}
         self._slots: dict[int, tuple[Any, dict[Any, Any]]] = {}
-        self._tensors = WeakTensorKeyDictionary()
+        self._tensors: dict[int, tuple[Tensor, Tensor, Tensor | None, int]] = {}
+        """Each with a view of its memory, its values if they were copied, and its version."""
+        self._lazy: list[Tensor] = []
 
     def add(self, thing: Any, depth: int = _DEEPEST) -> None:
-        """With all that it refers to, short of modules, parameters and code."""
+        """With all that it refers to, short of modules, code and this package's own objects."""
         if isinstance(thing, Tensor):
-            if type(thing) is Tensor and has_memory(thing) and thing not in self._tensors:
-                self._tensors[thing] = thing.detach().clone(), version_counter(thing)
+            self._add_tensor(thing)
             return
-        if not depth or id(thing) in self._contents or isinstance(thing, nn.Module | type):
+        if not depth or id(thing) in self._contents or not _is_data(thing):
             return
         inner: list[Any] = []
-        if isinstance(thing, dict | list | deque | np.ndarray):
+        if isinstance(thing, (*_CONTAINERS, np.ndarray)):
             self._contents[id(thing)] = thing, _contents(thing)
         if isinstance(thing, dict | list | deque | tuple):
             inner += thing.values() if isinstance(thing, dict) else thing
-        if hasattr(thing, "__dict__") and not (inspect.ismodule(thing) or inspect.isroutine(thing)):
-            inner.append(vars(thing))
-        if hasattr(thing, "__slots__") and id(thing) not in self._slots:
+        if getattr(thing, "__dict__", None) or not isinstance(thing, _CONTAINERS):
+            inner.append(getattr(thing, "__dict__", None))
+        if hasattr(type(thing), "__slots__") and id(thing) not in self._slots:
             owners = [cls for cls in type(thing).__mro__ if "__slots__" in vars(cls)]
             members = [m for cls in owners for m in vars(cls).values() if inspect.ismemberdescriptor(m)]
             held = {member: member.__get__(thing) for member in members if hasattr(thing, member.__name__)}
             self._slots[id(thing)] = thing, held
             inner += held.values()
         for part in inner:
-            self.add(part, depth - 1)
+            if type(part) not in _ATOMS:
+                self.add(part, depth - 1)
 
-    def restore(self, thorough: bool = True) -> None:
-        """Unless `thorough`, a tensor whose version counter has not moved is taken to be unchanged."""
+    def _add_tensor(self, tensor: Tensor) -> None:
+        if is_lazy(tensor):
+            self._lazy.append(tensor)
+        elif id(tensor) not in self._tensors and has_memory(tensor):
+            view = tensor.detach()
+            values = view.clone() if self._copies(tensor) else None
+            self._tensors[id(tensor)] = tensor, view, values, version_counter(tensor)
+
+    def lost(self) -> list[Tensor]:
+        """The tensors that have been written or initialised, and whose values it does not hold."""
+        written = [t for t, _, held, v in self._tensors.values() if held is None and v != version_counter(t)]
+        return written + [tensor for tensor in self._lazy if not is_lazy(tensor)]
+
+    def restore(self) -> list[Tensor]:
+        """Returns the tensors whose values had changed."""
         for thing, before in self._contents.values():
             if isinstance(thing, np.ndarray):
                 if thing.flags.writeable:
                     thing[...] = before
             elif not _is_unchanged(thing, before):
-                thing.clear()
-                if isinstance(thing, dict):
-                    for key, value in zip(before[::2], before[1::2], strict=True):
-                        thing[key] = value
-                else:
-                    thing.extend(before)
+                _refill(thing, before)
         for thing, held in self._slots.values():
             for member, value in held.items():
                 member.__set__(thing, value)
-        for tensor, (value, counter) in list(self._tensors.items()):
-            if (thorough or counter < 0 or counter != version_counter(tensor)) and not _equal(tensor, value):
-                with torch.inference_mode(tensor.is_inference()):
-                    fits = (tensor.shape, tensor.dtype, tensor.device) == (
-                        value.shape,
-                        value.dtype,
-                        value.device,
-                    )
-                    tensor.data = tensor.data.copy_(value) if fits else value.clone()
+        changed = []
+        for tensor, view, values, _ in self._tensors.values():
+            with torch.inference_mode(tensor.is_inference()):
+                if _place(tensor) != _place(view):
+                    tensor.data = view
+                if values is not None and has_memory(tensor) and not torch.equal(tensor, values):
+                    tensor.data.copy_(values)
+                    changed.append(tensor)
+        return changed
+
+
+def _is_ours(thing: Any) -> bool:
+    """Operators and captures come and go as a model is tuned, also in the middle of a run."""
+    owner = thing.__self__ if isinstance(thing, types.MethodType) else thing
+    return type(owner).__module__.startswith("sparta_tune.") and not isinstance(owner, nn.Module)
+
+
+def _is_idle(key: Any, value: Any) -> bool:
+    """Transformers adds these hooks for good when first asked for hidden states. A trace needs them there."""
+    return key == "_output_capturing_hooks_installed" or getattr(value, "__module__", None) == IDLE_HOOKS
+
+
+def _is_data(thing: Any) -> bool:
+    if isinstance(thing, _RECORDS):
+        return True
+    is_foreign = type(thing).__module__.partition(".")[0] in sys.stdlib_module_names
+    return not (is_foreign or isinstance(thing, nn.Module | type | types.ModuleType) or _is_ours(thing))
 
 
 def _contents(thing: Any) -> Any:
     if isinstance(thing, np.ndarray):
         return thing.copy()
-    return [part for pair in thing.items() for part in pair] if isinstance(thing, dict) else list(thing)
+    return [*thing, *thing.values()] if isinstance(thing, dict) else list(thing)
 
 
 def _is_unchanged(thing: Any, before: list[Any]) -> bool:
+    if not (thing or before):
+        return True
     now = _contents(thing)
     return len(now) == len(before) and all(a is b for a, b in zip(now, before, strict=True))
 
 
-def _equal(tensor: Tensor, value: Tensor) -> bool:
-    return has_memory(tensor) and tensor.device == value.device and torch.equal(tensor, value)
+def _refill(thing: Any, before: list[Any]) -> None:
+    if not isinstance(thing, dict):
+        thing.clear()
+        (thing.update if isinstance(thing, set) else thing.extend)(before)
+        return
+    entries = dict(zip(before[: len(before) // 2], before[len(before) // 2 :], strict=True))
+    entries |= {key: value for key, value in thing.items() if _is_ours(value) or _is_idle(key, value)}
+    thing.clear()
+    for key, value in entries.items():
+        thing[key] = value
+
+
+def _place(tensor: Tensor) -> tuple[Any, ...]:
+    return read_address(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.device

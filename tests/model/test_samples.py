@@ -21,12 +21,11 @@ class State:
 class Streaming(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layers, self.met = mlp(), []
+        self.layers, met = mlp(), []
+        self.note, self.met = met.append, lambda: met
 
     def forward(self, x, state, history, table):
-        self.met.append(
-            (state.steps, float(state.total.sum()), len(state.recent), len(history), float(table))
-        )
+        self.note((state.steps, float(state.total.sum()), len(state.recent), len(history), float(table)))
         y = self.layers(x)
         state.steps, state.last = state.steps + 1, y
         state.total += 1
@@ -49,7 +48,7 @@ def test_objects_lists_and_tensors_are_put_back(form, fails):
             sparta_tune.tune(model, forms[form])
     else:
         assert sparta_tune.tune(model, forms[form]).speedup
-    assert set(model.met) == {(0, 0, 1, 0, 0)} and len(model.met) > 1
+    assert set(model.met()) == {(0, 0, 1, 0, 0)} and len(model.met()) > 1
     assert (set(vars(state)), state.steps, history) == ({"steps", "total", "recent"}, 0, [])
     assert not state.total.any() and not table and len(state.recent) == 1
 
