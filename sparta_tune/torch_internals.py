@@ -1,7 +1,9 @@
 """The private names of torch that the package uses. Where one is missing, its feature is off."""
 
+import builtins
 import contextlib
 import functools
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -35,7 +37,8 @@ may_autocast: Callable[[], bool] = _find("_C._is_any_autocast_enabled", _always)
 
 def is_transformed() -> bool:
     """Whether torch.jit.trace, torch.func, forward AD or a dispatch mode is watching: none sees a kernel."""
-    return bool(is_tracing() or is_under_functorch() or dispatch_modes() or forward_ad._current_level >= 0)
+    is_dual = getattr(forward_ad, "_current_level", -1) >= 0
+    return bool(is_tracing() or is_under_functorch() or dispatch_modes() or is_dual)
 
 
 _allows_tangents = _find("_C._is_fwd_grad_enabled", _always)
@@ -186,8 +189,14 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 
 
 # Dynamo, for fusion.
+_GLOBAL_HOOKS = [
+    getattr(nn_module, f"_global_{kind}_hooks", True)
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+]
+
+
 def has_global_hooks() -> bool:
-    return bool(nn_module._global_forward_hooks or nn_module._global_forward_pre_hooks)
+    return any(_GLOBAL_HOOKS)
 
 
 def size_hint(size: Any) -> int:
@@ -208,78 +217,67 @@ def is_plain_fake(value: Any) -> bool:
     return type(value) is _find("_subclasses.FakeTensor")
 
 
-dict_version: Callable[[Any], int] = _find("_C._dynamo.guards.dict_version")
-"""It changes with every change to the dict."""
-
-
-class GuardNode:
-    """An object that guards read. `source` is the expression that gives it."""
-
-    def __init__(self, manager: Any) -> None:
-        self._manager, self.source = manager, str(manager.get_source())
-
-    def children(self) -> list["GuardNode"]:
-        pairs: Any = getattr(self._manager, "get_key_value_managers", dict)().values()
-        found = (*self._manager.get_child_managers(), *(manager for pair in pairs for manager in pair))
-        return [GuardNode(manager) for manager in found if manager is not None]
+grad_mode_setter = _find("_C._set_grad_enabled")
 
 
 class Traced:
-    """One trace of a function: the code that stands in for it, and its guards."""
+    """Dynamo's trace of a call as one graph, for inputs of any size. Nothing is run.
 
-    def __init__(self, entry: Any) -> None:
-        self.code, self._manager = entry.code, entry.guard_manager
+    Unlike torch.compile, this leaves the process's random states alone, and shares no cache. It raises if the
+    graph breaks, or if one of these names is missing.
+    """
 
-    def passes(self, arguments: dict[str, Any]) -> bool:
-        return self.code is not None and bool(self._manager.check(arguments))
-
-    def guards(self) -> GuardNode:
-        return GuardNode(self._manager.root)
-
-    def scope(self) -> dict[str, Any]:
-        """The names in its guards' sources, but for `L`, the arguments."""
-        return {**self._manager.closure_vars, **self._manager.global_scope}
-
-
-class Dynamo:
-    """Tracing, and looking among a function's graphs, as separate steps."""
-
-    def __init__(self) -> None:
-        from torch._dynamo import config, exc
+    def __init__(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        from torch._dynamo import config, convert_frame, utils
         from torch.fx.experimental import _config as shapes
 
-        self.failures = exc.TorchDynamoException, exc.FailOnRecompileLimitHit
-        self._config, self._shapes = config, shapes
-        self._entries = _find("_C._dynamo.eval_frame._debug_get_cache_entry_list")
-
-    def trace(self, function: Callable[..., Any], backend: Callable[..., Any], *arguments: Any) -> Any:
-        """Call it as one graph, for inputs of any size, with guards that notice new hooks."""
+        # Dynamo keeps what it knows of a function on its code and in its globals.
+        self._scope: dict[str, Any] = {"__name__": __name__, "__builtins__": builtins.__dict__}
+        entry = types.FunctionType(_entry.__code__.replace(), self._scope)
+        settings = {
+            "assume_static_by_default": False,
+            "specialize_float": True,
+            "skip_nnmodule_hook_guards": False,
+            "skip_tensor_guards_with_matching_dict_tags": False,
+            "use_numpy_random_stream": True,
+        }
+        settings |= {"record_runtime_overhead": False} if hasattr(config, "record_runtime_overhead") else {}
         with (
-            torch.compiler.set_stance("default"),
-            self._config.patch(
-                skip_nnmodule_hook_guards=False,
-                specialize_float=True,
-                recompile_limit=64,
-                record_runtime_overhead=False,
-            ),
-            self._shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+            convert_frame.compile_lock,
+            config.patch(settings),
+            shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+            utils.get_metrics_context(),
+            utils.dynamo_timed("fullgraph_capture"),
         ):
-            return torch.compile(function, backend=backend, fullgraph=True, dynamic=True)(*arguments)
+            found = convert_frame.fullgraph_capture(entry, (forward, args, kwargs))
+            output, backend = found.graph_capture_output, found.backend_input
+            if backend is None:
+                raise ValueError("it calls no operator")
+            guards = output.output_graph.guards
+            for guard in [guard for guard in guards if guard.create_fn_name() == "GLOBAL_STATE"]:
+                guards.inner.discard(guard)
+            self._guards = output.build_guards(entry.__code__).guard_manager
+        self.graph, self.inputs, self.code = backend.graph_module, backend.example_inputs, output.traced_code
+        self._name, self._bytecode = backend.backend_id, output.bytecode
+        held = [(guard, guard.obj_weakref()) for guard in guards if guard.obj_weakref]
+        self._compared = [thing for guard, thing in held if "ID_MATCH" in (guard.guard_types or ())]
+        """Guards know these by their addresses, which must not pass to other objects."""
+        self.read = [thing for _, thing in held]
+        """The objects that have guards."""
 
-    def traced(self, function: Callable[..., Any]) -> list[Traced]:
-        return [Traced(entry) for entry in self._entries(function.__code__)]
+    def passes(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Its guards, but for that of torch's global settings, such as the grad mode."""
+        return bool(self._guards.check({"forward": forward, "args": args, "kwargs": kwargs}))
 
-    def state_test(self) -> Callable[[], bool]:
-        """Whether torch's global settings are as they are now, with no torch function mode."""
-        is_same, modes = (
-            _find("_C._dynamo.guards.GlobalStateGuard")().check,
-            _find("_C._len_torch_function_stack"),
-        )
-        return _never if modes() else lambda: is_same() and not modes()
+    def function(self, graph: Callable[..., Any]) -> Callable[..., Any]:
+        """What stands in for the call, with `graph` in place of the traced one, which it lets go of."""
+        self._scope[self._name] = graph
+        del self.graph, self.inputs, self.read
+        return types.FunctionType(self._bytecode, self._scope)
 
 
-dynamo = functools.cache(Dynamo)
-"""Importing Dynamo takes seconds."""
+def _entry(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return forward(*args, **kwargs)
 
 
 # Instructions and operators.

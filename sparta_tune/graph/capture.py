@@ -1,39 +1,47 @@
 """Running a module as a captured graph, where that is sure to give what its own `forward` does.
 
-Dynamo traces the whole call as one graph, and its guards decide whether a later call may use it. A call that
-no graph serves is traced, a bounded number of times, or else runs unfused.
+A call that no trace serves is traced, a bounded number of times, or else runs unfused.
 """
 
-import builtins
 import contextlib
-import functools
 import threading
 import types
 import warnings
-import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import is_grad_enabled, nn
 from torch.compiler import is_compiling
-from torch.fx import GraphModule
 
-from sparta_tune.graph.guards import Chooser, is_traceable
-from sparta_tune.graph.nodes import STORED
 from sparta_tune.graph.region import Region
-from sparta_tune.graph.rewrite import rewrite
-from sparta_tune.runtime import dispatch, library
+from sparta_tune.graph.trace import Call, Trace, Untraceable, likeness
+from sparta_tune.runtime import dispatch
 from sparta_tune.runtime.saved import require_readable, versioned
-from sparta_tune.torch_internals import dynamo, has_global_hooks, is_transformed, may_autocast
+from sparta_tune.torch_internals import has_global_hooks, is_transformed, may_autocast
 
 MOST_TRACES = 8
-_HARMLESS_HOOKS = ("sparta_tune.nn.", "transformers.utils.output_capturing")
+IDLE_HOOKS = "transformers.utils.output_capturing"
+_HARMLESS_HOOKS = ("sparta_tune.nn.", IDLE_HOOKS)
 """The modules of hooks that keep no state of their own from call to call."""
-_tracing = threading.RLock()
+_KEY, _REPLICATE = "_sparta_tune_capture", "_replicate_for_data_parallel"
+_tracing = threading.Lock()
 
 
-def _entry(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return (forward(*args, **kwargs),) if is_compiling() else None
+class Tuning(Protocol):
+    """What `tune` and `load` add to a capture while they run the model."""
+
+    def ignores_grad_mode(self, capture: "Capture", call: Call) -> bool:
+        """Told of each call that is about to be traced: whether gradients being on changes no result."""
+
+    def failed(self, capture: "Capture", why: str) -> None: ...
+
+
+class _Failure(NamedTuple):
+    """A trace that has just failed."""
+
+    why: str
+    kind: Hashable
 
 
 class Capture:
@@ -41,22 +49,18 @@ class Capture:
 
     __name__ = "forward"
 
-    def __init__(self, module: nn.Module, name: str) -> None:
-        self.module, self.name = module, name
+    def __init__(self, module: nn.Module, name: str, is_for_inference: bool) -> None:
+        self.module, self.name, self.is_for_inference = module, name, is_for_inference
+        """Whether calls in eval mode run fused with gradients enabled too."""
         self.regions: dict[Hashable, Region] = {}
         self.inner: Callable[..., Any] | None = None
         """What the attribute held before."""
-        self.on_failure: Callable[[Capture, str], None] | None = None
-        """Told why a trace failed, in place of a warning."""
-        self.reset()
-
-    def reset(self) -> None:
-        """Drop the graphs. Dynamo keeps them on a function's code and globals, so a capture has its own."""
-        scope = {"__name__": __name__, "__builtins__": builtins.__dict__, "is_compiling": is_compiling}
-        self._entry = types.FunctionType(_entry.__code__.replace(), scope)
-        self._choose = Chooser(self._entry).choose
-        self._failed: set[Hashable] = set()
-        self.traces = 0
+        self.tuning: Tuning | None = None
+        self.traces: list[Trace] = []
+        self.attempts = 0
+        self.last: Trace | str = "it has not been called"
+        """What the latest call ran, or why that was the module's own code."""
+        self._failed: dict[Hashable, str] = {}
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -69,13 +73,18 @@ class Capture:
         return self.__wrapped__.__code__
 
     def attach(self) -> None:
+        self.inner = vars(self.module).get("forward")
+        self._take_place()
+
+    def _take_place(self) -> None:
         own = vars(self.module)
-        self.inner, own["forward"] = own.get("forward"), self
+        own.update(forward=self, __getstate__=self._module_state)
+        own.setdefault(_REPLICATE, self._replica)
 
     def detach(self) -> None:
         own = vars(self.module)
         if own.get("forward") is self:
-            del own["forward"]
+            self._leave(own)
             own.update({"forward": self.inner} if self.inner else {})
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -85,80 +94,124 @@ class Capture:
                 if self.inner
                 else type(self.module).forward(self.module, *args, **kwargs)
             )
-        forward = self.__wrapped__
-        if is_grad_enabled() or may_autocast() or is_transformed() or has_global_hooks():
-            return forward(*args, **kwargs)
-        run = self._choose(forward, args, kwargs) if self.traces else None
-        found = run(forward, args, kwargs) if run else self._trace(forward, args, kwargs)
-        return found[0] if found else forward(*args, **kwargs)
-
-    def _trace(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        kind = (*map(_kind, args), *((name, _kind(value)) for name, value in kwargs.items()))
-        if self.traces > MOST_TRACES or kind in self._failed or dispatch.observers:
-            return None
-        if not is_traceable(args, kwargs):
-            return None
-        if why := _obstacle(self.module, self.name):
-            return self._fail(kind, why) if self.on_failure else None
-        with _tracing:
-            if run := self._choose(forward, args, kwargs):  # which another thread has traced meanwhile
-                return run(forward, args, kwargs)
-            self.traces += 1
-            if self.traces > MOST_TRACES:
-                return self._fail(kind, f"it has been traced {MOST_TRACES} times, which is the limit")
-            # Dynamo's cache holds its backend where the garbage collector cannot see.
-            backend = functools.partial(Capture._backend, cast(Capture, weakref.proxy(self)))
+        forward, learning = self.__wrapped__, is_grad_enabled()
+        trace = self._choose((forward, args, kwargs), learning)
+        if isinstance(trace, _Failure):
+            return self._after_failure(trace, (forward, args, kwargs))
+        self.last = trace
+        if isinstance(trace, Trace):
             try:
-                with library.capturing():
-                    return dynamo().trace(self._entry, backend, forward, args, kwargs)
-            except dynamo().failures as error:  # raised before any of the call has run
-                cause = getattr(error, "inner_exception", None) or error
-                why = f"its graph breaks ({str(cause).strip().partition(chr(10))[0]})"
-        if self.on_failure:
-            return self._fail(kind, why)
-        found = (forward(*args, **kwargs),)  # a bad input raises here, and does not rule out its kind
-        self._fail(kind, why)
+                return trace.run(forward, args, kwargs)
+            except Exception as error:  # The module's own code may catch it. Nothing has been changed yet.
+                self.last = f"its graph raised {type(error).__name__}"
+                torch.set_grad_enabled(learning)
+        return forward(*args, **kwargs)
+
+    def _choose(self, call: Call, learning: bool) -> Trace | str | _Failure:
+        if learning and not self.is_for_inference:
+            return "gradients are enabled, and it was tuned for training"
+        if learning and self.module.training:
+            return "gradients are enabled, and it is in training mode; call eval()"
+        if may_autocast() or is_transformed() or has_global_hooks():
+            return "autocast, a transform of torch's or a global hook is on"
+        try:
+            with torch.inference_mode(False), torch.set_grad_enabled(learning):
+                like: Call = likeness(call, {})
+                for trace in self.traces:
+                    if trace.serves(like, learning):
+                        return trace
+                return self._trace(call, like, learning)
+        except Untraceable as error:
+            return str(error)
+
+    def _trace(self, call: Call, like: Call, learning: bool) -> Trace | str | _Failure:
+        kind = learning, *map(_kind, call[1]), *((name, _kind(value)) for name, value in call[2].items())
+        if kind in self._failed or dispatch.observers:
+            return self._failed.get(kind, "it is being tuned")
+        if why := _obstacle(self.module, self.name):
+            return _Failure(why, kind) if self.tuning else why
+        if self.attempts >= MOST_TRACES:
+            return _Failure(f"it has been traced {MOST_TRACES} times, which is the limit", kind)
+        may_share = self.tuning and self.tuning.ignores_grad_mode(self, call)
+        if not _tracing.acquire(blocking=bool(self.tuning)):
+            return "another thread is tracing"
+        try:
+            self.attempts += 1
+            trace = self._for_both_modes(like) if may_share else None
+            trace = trace or Trace(self.module, self.name, like, self.regions)
+        except Untraceable as error:
+            return _Failure(str(error), kind)
+        finally:
+            _tracing.release()
+        self.traces = [*self.traces, trace]
+        return trace
+
+    def _for_both_modes(self, like: Call) -> Trace | None:
+        """Only a trace with gradients shows where the module stops them."""
+        with contextlib.suppress(Untraceable), torch.enable_grad():
+            regions = dict(self.regions)
+            if not (trace := Trace(self.module, self.name, like, regions)).has_subgraphs:
+                self.regions, trace.grad_modes = regions, {True, False}
+                return trace
+        return None
+
+    def _after_failure(self, failure: _Failure, call: Call) -> Any:
+        (forward, args, kwargs), self.last = call, failure.why
+        if self.tuning:
+            self._failed[failure.kind] = failure.why
+            self.tuning.failed(self, failure.why)
+            return forward(*args, **kwargs)
+        # A bad input raises here, and so does not rule out its kind. Nor does a call that sets something up.
+        before = _attributes(self.module)
+        found = forward(*args, **kwargs)
+        if _attributes(self.module) == before:
+            self._failed[failure.kind] = failure.why
+            name = self.name or "the model"
+            warnings.warn(f"{name} runs unfused for this kind of call: {failure.why}", stacklevel=3)
         return found
 
-    def _fail(self, kind: Hashable, why: str) -> Any:
-        self._failed.add(kind)
-        if self.on_failure:
-            self.on_failure(self, why)
-        else:
-            warnings.warn(
-                f"{self.name or 'the model'} runs unfused for this kind of call: {why}", stacklevel=4
-            )
+    def _module_state(self) -> Any:
+        """Without `forward`, which in a shallow copy would run this module. A deep copy puts its own back."""
+        state = dict(type(self.module).__getstate__(self.module))
+        self._leave(state)
+        return state | {_KEY: self}
 
-    def _backend(self, graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        tensors = (*self.module.named_parameters(self.name), *self.module.named_buffers(self.name))
-        names = {id(tensor): name for name, tensor in tensors}
-        for node, value in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True):
-            if id(value) in names:
-                node.meta[STORED] = names[id(value)]
-        rewrite(graph, self.regions)
-        return graph.forward
+    def _replica(self) -> nn.Module:
+        """nn.DataParallel makes shallow copies too."""
+        replica: nn.Module = getattr(type(self.module), _REPLICATE)(self.module)
+        self._leave(vars(replica))
+        return replica
+
+    def _leave(self, attributes: dict[str, Any]) -> None:
+        for name in [name for name, value in attributes.items() if getattr(value, "__self__", value) is self]:
+            del attributes[name]
 
     def __getstate__(self) -> dict[str, Any]:
-        regions = list(self.regions.values())
-        return versioned(module=self.module, name=self.name, inner=self.inner, regions=regions)
+        own = {name: vars(self)[name] for name in ("module", "name", "inner", "is_for_inference")}
+        return versioned(**own, regions=list(self.regions.values()))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         require_readable(state["format"])
-        Capture.__init__(self, state["module"], state["name"])
+        Capture.__init__(self, state["module"], state["name"], state.get("is_for_inference", False))
         self.inner, self.regions = state["inner"], {region.key: region for region in state["regions"]}
+        self._take_place()
 
 
 def _kind(value: Any) -> Any:
     return value if isinstance(value, bool) else type(value)
 
 
+def _attributes(root: nn.Module) -> int:
+    return sum(len(vars(module)) for module in root.modules())
+
+
 def _obstacle(root: nn.Module, name: str) -> str:
     """Why a graph of `root` would not do what Python does on each call, if so."""
     for own, module in root.named_modules(prefix=name):
-        hooks = (
-            () if module is root else (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-        )
-        if any(not str(getattr(hook, "__module__", "")).startswith(_HARMLESS_HOOKS) for hook in hooks):
+        kinds = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks
+        hooks = [hook for kind in (*kinds, module._backward_hooks) for hook in kind.values()]
+        owners = [str(getattr(hook, "__module__", "")) for hook in hooks]
+        if module is not root and not all(owner.startswith(_HARMLESS_HOOKS) for owner in owners):
             return f"{own} has a hook"
         if isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", False):
             return (

@@ -3,6 +3,7 @@
 One of them spans a transformer's block, from attention's output projection to the next query, key and value.
 """
 
+import itertools
 import math
 import operator
 from collections.abc import Iterator, Sequence
@@ -77,6 +78,15 @@ class ChainRegion(Region):
             if (part := layer.weight.kept(tensor) if layer else tensor.detach().reshape(-1)) is None:
                 return None
             parts.append(part)
+        return torch.cat(parts)
+
+    def smoothing(self) -> Tensor | None:
+        chain, readers, parts = Chain.of(self.settings), iter(self._readers), []
+        for step in chain.steps:
+            layer, *_ = *itertools.islice(readers, step.has_weight + step.has_bias), None
+            if step.kind == "linear":
+                own, width = layer.weight.smoothing if layer else None, chain.steps[step.sources[0]].width
+                parts.append(torch.ones(width, dtype=torch.float32, device="cpu") if own is None else own)
         return torch.cat(parts)
 
     def launch(self, kernel: Kernel, packed: Any, params: Params, *inputs: Tensor) -> Sequence[Tensor]:

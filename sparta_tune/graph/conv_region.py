@@ -79,6 +79,9 @@ class ConvRegion(Region):
             parts += [kept.float(), scale, (bias - mean) * scale + shift]
         return torch.cat(parts)
 
+    def expendable(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return (inputs[0], inputs[1].clone()) if self._overwrites else inputs
+
     def launch(self, kernel: Kernel, packed: Any, params: Params, *inputs: Tensor) -> Sequence[Tensor]:
         is_row = inputs[0].dim() == 3
         x, *added = (image.unsqueeze(2) if is_row else image for image in self.resized(0, *inputs))

@@ -2,13 +2,13 @@
 
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.fx import Node
+from torch import Tensor, nn
+from torch.fx import Graph, GraphModule, Node
 
 from sparta_tune.runtime.layer import Layer
 from sparta_tune.torch_internals import size_hint
@@ -26,10 +26,11 @@ class LayerCall:
     """The target of a tuned layer's node, whose arguments are `x, weight, bias`."""
 
     layer: Layer
+    training: bool
     __name__ = "tuned_layer"
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self.layer.call(x, weight, bias)
+        return self.layer.call(x, weight, bias, self.training)
 
 
 def example(node: Any) -> Any:
@@ -102,3 +103,39 @@ def may_write(node: Node) -> bool:
         return bool(given.get("inplace") or has_statistics)
     # A packet of overloads, such as a custom op, does not say which of them runs.
     return hasattr(target, "overloads") or bool(node.kwargs.get("inplace"))
+
+
+def may_draw(node: Node) -> bool:
+    """Whether the node may use random numbers."""
+    name = name_of(node)
+    if name == "scaled_dot_product_attention":
+        return bool(node.kwargs.get("dropout_p") or any(node.args[4:5]))
+    overloads = getattr(torch.ops.aten, name, None) if name else None
+    tags = [tag for one in overloads.overloads() for tag in getattr(overloads, one).tags] if overloads else []
+    return torch.Tag.nondeterministic_seeded in tags or "dropout" in name or "gumbel" in name
+
+
+def written_by(node: Node) -> list[Node]:
+    """The tensors that a node may change."""
+    if not may_write(node) or getattr(node.target, "namespace", None) == "higher_order":
+        return []
+    is_unknown = not name_of(node) or hasattr(node.target, "overloads") or hasattr(node.target, "_schema")
+    if is_unknown or name_of(node) in ("batch_norm", "instance_norm"):
+        return [] if str(node.target).startswith("sparta_tune.") else node.all_input_nodes
+    found: list[Node] = []
+    torch.fx.map_arg(node.kwargs.get("out") or node.args[:1], found.append)
+    return found
+
+
+def as_function(
+    nodes: Collection[Node], sources: Sequence[Node], outputs: Sequence[Node], training: bool = False
+) -> Callable[..., Sequence[Tensor]]:
+    """From the values of `sources` to those of `outputs`. With `training`, no layer lowers its precision."""
+    graph = Graph()
+    copies = {source: graph.placeholder(f"argument_{index}") for index, source in enumerate(sources)}
+    for node in sorted(nodes):
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+        if training and (layer := layer_of(node)):
+            copies[node].target = LayerCall(layer, training)
+    graph.output(tuple(copies[node] for node in outputs))
+    return GraphModule(nn.Module(), graph).forward

@@ -86,7 +86,7 @@ def _layer(node: Node) -> None:
     if str(node.target).startswith("sparta_tune.") and isinstance(name := node.args[0], str):
         layer = library.find(name)
         if isinstance(layer, Layer):
-            _become(node, LayerCall(layer), *node.args[1:4])
+            _become(node, LayerCall(layer, training=not node.args[4]), *node.args[1:4])
 
 
 def _identity(node: Node) -> None:

@@ -48,7 +48,7 @@ class Region(ABC):
             if is_captured:
                 return None
             values = self.values(*stored) if all(map(has_memory, stored)) else None
-            copies[kernel] = None if values is None else kernel.pack(values)
+            copies[kernel] = None if values is None else kernel.pack(values, self.smoothing())
         return copies[kernel]
 
     @property
@@ -67,6 +67,14 @@ class Region(ABC):
     def values(self, *stored: Tensor) -> Tensor | None:
         """What `Plan.pack` takes, made again after each write to `stored`. None: run unfused."""
         return None
+
+    def smoothing(self) -> Tensor | None:
+        """What goes with `values` to a plan that `smooths`."""
+        return None
+
+    def expendable(self, *inputs: Tensor) -> Sequence[Tensor]:
+        """The inputs, with a copy of any that `launch` writes over."""
+        return inputs
 
     @abstractmethod
     def launch(self, kernel: Kernel, packed: Any, params: Params, *inputs: Tensor) -> Sequence[Tensor]:

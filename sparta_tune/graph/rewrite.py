@@ -8,10 +8,12 @@ from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, is_grad_enabled, nn, strided
-from torch.fx import Graph, GraphModule, Node
+import torch
+from torch import Tensor, is_grad_enabled, strided
+from torch.fx import GraphModule, Node
 
-from sparta_tune.graph.nodes import example, may_write
+from sparta_tune.graph.gradients import Gradients, saving_nothing
+from sparta_tune.graph.nodes import as_function, example, may_write
 from sparta_tune.graph.normalise import drop_unused, normalise
 from sparta_tune.graph.region import Match, Pattern, Region
 from sparta_tune.ops import Params
@@ -30,19 +32,41 @@ class Fused:
 
     __name__ = "fused"
 
-    def __init__(self, region: Region, unfused: Callable[..., Sequence[Tensor]], match: Match) -> None:
-        self.region, self.unfused = region, unfused
+    def __init__(self, region: Region, match: Match) -> None:
+        self.region, sources = region, _sources(match)
+        self.unfused = as_function(match.nodes, sources, match.outputs)
+        self._exact = as_function(match.nodes, sources, match.outputs, training=True)
+        self._gradients = Gradients(match, sources)
         self.inputs, self._end = len(match.inputs), len(match.inputs) + len(match.stored)
         self._layout = str([(t.dtype, t.shape, t.stride()) for t in map(example, match.stored)])
 
     def __call__(self, *arguments: Any) -> Sequence[Tensor]:
         for observer in observers:
             observer(self, arguments)
-        if self.region.slot.active and not (is_grad_enabled() or may_autocast()):
-            chosen = self._choose(arguments[: self.inputs])
-            if chosen and (outputs := self.run(*chosen, arguments)) is not None:
+        slot = self.region.slot
+        if slot.active and not may_autocast() and (chosen := self._choose(arguments[: self.inputs])):
+            run = self._run_for_autograd if is_grad_enabled() else self.run
+            if (outputs := run(*chosen, arguments)) is not None:
+                slot.last = chosen[0]
                 return outputs
+        slot.last = None
         return self.unfused(*arguments)
+
+    def _run_for_autograd(self, kernel: Kernel, params: Params, arguments: Sequence[Any]) -> Any:
+        with torch.no_grad():
+            inputs = self.region.expendable(*arguments[: self.inputs])
+            outputs = self.run(kernel, params, (*inputs, *arguments[self.inputs :]))
+        return outputs and self._gradients.attach(outputs, arguments)
+
+    def exactly(self, *arguments: Any) -> Sequence[Tensor]:
+        """A call in full precision, which saves the same tensors for a backward pass as the usual one."""
+        slot, stored = self.region.slot, arguments[self.inputs : self._end]
+        chosen = slot.active and not may_autocast() and self._choose(arguments[: self.inputs])
+        if not chosen or (stored and self.region.packed(chosen[0], stored, self._layout) is None):
+            return self._exact(*arguments)
+        with saving_nothing():
+            outputs = self._exact(*arguments)
+        return self._gradients.attach(outputs, arguments)
 
     def _choose(self, inputs: Sequence[Tensor]) -> tuple[Kernel, Params] | None:
         """Inputs just like some that reached a kernel go straight to it."""
@@ -75,17 +99,19 @@ def patterns() -> list[Pattern]:
     return [pattern for module in modules for pattern in getattr(module, "PATTERNS", ())]
 
 
-def rewrite(module: GraphModule, regions: dict[Hashable, Region]) -> None:
-    """In place. A region that is in `regions` keeps its winners, and a new one is added."""
+def rewrite(module: GraphModule, regions: dict[Hashable, Region]) -> list[Region]:
+    """In place. Returns the graph's regions: one in `regions` keeps its winners, and a new one is added."""
     normalise(module.graph)
+    found = []
     for pattern in patterns():
         for match in pattern(module.graph):
             is_served = all(_is_plain(node, match.region) for node in (*match.inputs, *match.stored))
             if is_served and (place := _place(match)):
-                _replace(match, regions.setdefault(match.region.key, match.region), place)
+                found.append(regions.setdefault(match.region.key, match.region))
+                _replace(match, found[-1], place)
     drop_unused(module.graph)
     module.graph.lint()
-    module.recompile()
+    return found
 
 
 def _is_plain(node: Node, region: Region) -> bool:
@@ -116,15 +142,9 @@ def _sources(match: Match) -> list[Node]:
 
 
 def _replace(match: Match, region: Region, place: Node) -> None:
-    graph, own, sources = place.graph, Graph(), _sources(match)
-    copies = {source: own.placeholder(f"argument_{index}") for index, source in enumerate(sources)}
-    for node in sorted(match.nodes):
-        copies[node] = own.node_copy(node, copies.__getitem__)
-    own.output(tuple(copies[node] for node in match.outputs))
+    graph = place.graph
     with graph.inserting_before(place):
-        call = graph.call_function(
-            Fused(region, GraphModule(nn.Module(), own).forward, match), tuple(sources)
-        )
+        call = graph.call_function(Fused(region, match), tuple(_sources(match)))
         results = [
             graph.call_function(operator.getitem, (call, index)) for index in range(len(match.outputs))
         ]

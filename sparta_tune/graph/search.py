@@ -13,7 +13,7 @@ from torch import nn
 
 from sparta_tune.families import DENSE
 from sparta_tune.graph import rewrite
-from sparta_tune.graph.capture import Capture
+from sparta_tune.graph.capture import Capture, Tuning
 from sparta_tune.graph.rewrite import Fused
 from sparta_tune.ops import Problem, all_ops
 from sparta_tune.store import Winner
@@ -66,7 +66,15 @@ def recording() -> Iterator[list[Call]]:
 class Roots:
     """Attaches a capture to each outermost module that a run calls, or to its parts if its trace fails."""
 
-    def __init__(self, model: nn.Module, tuned: Collection[nn.Module], earlier: Sequence[Capture]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        tuned: Collection[nn.Module],
+        earlier: Sequence[Capture],
+        is_for_inference: bool,
+    ) -> None:
+        self.tuning: Tuning | None = None
+        self._is_for_inference = is_for_inference
         self.captures: list[Capture] = []
         self.failures: dict[str, str] = {}
         """By module name."""
@@ -102,14 +110,16 @@ class Roots:
             for child in module.children():
                 self.attach(child)
             return
-        capture = Capture(module, self._names[module])
+        capture = Capture(module, self._names[module], self._is_for_inference)
         if module in self._earlier:
             capture.regions = dict(self._earlier[module].regions)
-        capture.on_failure = self._descend
+            for region in capture.regions.values():
+                region.forget()  # its layers may be smoothed otherwise now
+        capture.tuning = self.tuning
         capture.attach()
         self.captures.append(capture)
 
-    def _descend(self, capture: Capture, why: str) -> None:
+    def descend(self, capture: Capture, why: str) -> None:
         self.failures.setdefault(capture.name, why)
         for child in capture.module.children():
             self.attach(child)

@@ -8,7 +8,7 @@ from sparta_tune.graph.capture import captures
 from sparta_tune.jobs.results import Item, Result, one_line, result_of
 from sparta_tune.jobs.spec import FactoryTask, Job, imported
 from sparta_tune.jobs.tasks import model_from, model_name, verdicts
-from sparta_tune.model import binding, fusing
+from sparta_tune.model import accuracy, binding, fusing
 from sparta_tune.model.binding import Outcomes
 from sparta_tune.model.precision import Precision
 from sparta_tune.model.survey import Survey, Task
@@ -73,8 +73,12 @@ def _regions(
                 if not outcome.winner and search:
                     raise LookupError(f"fuse needs a winner here for {each.name}: {outcome.reason}")
             binding.bind(outcomes)
+            bound = accuracy.checked_bound(task.max_error)
+            with survey.sample.undisturbed():
+                if survey.precisions:
+                    accuracy.limit_error(survey, outcomes, bound, solve if search else look_up)
             fusion = (
-                fusing.tune(survey, solve, tuner, task.max_error) if search else fusing.load(survey, look_up)
+                fusing.tune(survey, solve, tuner, bound) if search else fusing.load(survey, look_up, bound)
             )
         for capture in captures(model):
             capture.detach()

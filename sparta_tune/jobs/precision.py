@@ -10,7 +10,6 @@ from torch import nn
 from sparta_tune.jobs.results import Result
 from sparta_tune.jobs.spec import FactoryTask
 from sparta_tune.model import accuracy, binding
-from sparta_tune.model.baseline import without_kernels
 from sparta_tune.model.precision import lowered
 from sparta_tune.model.survey import Survey, Task
 from sparta_tune.ops import PRECISIONS, Problem
@@ -29,8 +28,6 @@ def forward_problems(
 
 def at_each_precision(survey: Survey) -> list[Task]:
     """The survey's tasks, and those of every higher precision that `max_error` may raise a layer to."""
-    if not survey.has_floating_output:
-        raise ValueError("max_error needs a floating-point output to judge, and the sample gives none")
     tasks, order = list(survey.tasks), (None, *PRECISIONS)
     for _ in PRECISIONS:
         survey.set_precisions({s: order[order.index(s.precision) - 1] for s in survey.slots if s.precision})
@@ -51,12 +48,11 @@ def judge(tuner: Tuner, model: nn.Module, inputs: Any, task: FactoryTask, result
 
     survey = Survey(model, inputs, None, task.rows, task.backward, task.precision)
     try:
+        accuracy.require_output(survey, task.max_error)
         binding.bind(outcomes := look_up(survey.tasks))
         with survey.sample.undisturbed():
-            accuracy.limit_error(survey, outcomes, task.max_error, look_up, lambda: True)
-            with without_kernels(survey.slots):
-                exact = survey.sample.run()
-            error = accuracy.relative_error(survey.sample.run(), exact) or 0.0
+            accuracy.limit_error(survey, outcomes, task.max_error, look_up)
+            error = accuracy.relative_error(survey.sample.run(), survey.exact) or 0.0
         chosen = survey.chosen_precisions
     except LookupError as miss:
         return replace(result, status="left" if tuner.seconds_left <= 0 else "failed", reason=str(miss))

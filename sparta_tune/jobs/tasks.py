@@ -1,5 +1,6 @@
 """From a job's tasks to the problems that they pose, one at a time, so that memory stays flat."""
 
+import math
 from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -116,7 +117,7 @@ def model_name(task: FactoryTask) -> str:
 
 def _of_model(model: Any, inputs: Any, rows: list[int], asked: Task, label: str) -> Iterator[Item | Result]:
     with Survey(model, inputs, None, rows, asked.backward, asked.precision) as survey:
-        is_judged = isinstance(asked, FactoryTask) and asked.max_error is not None
+        is_judged = isinstance(asked, FactoryTask) and asked.max_error != math.inf  # by `load`, at least
         tasks = at_each_precision(survey) if is_judged else survey.tasks
     survey.undo()
     size = sum(weight.numel() * weight.element_size() for weight in model.parameters())

@@ -3,14 +3,17 @@
 from sparta_tune.model.api import load, refresh, restore, tune
 from sparta_tune.model.compression import compress
 from sparta_tune.model.huggingface import use_sparse_attention
+from sparta_tune.model.latest import LastCall, last_call
 from sparta_tune.model.pretrained import from_pretrained
 from sparta_tune.model.report import LayerReport, Report
 
 __all__ = [
+    "LastCall",
     "LayerReport",
     "Report",
     "compress",
     "from_pretrained",
+    "last_call",
     "load",
     "refresh",
     "restore",

@@ -1,38 +1,59 @@
-"""A tuned model's error on its sample, and raising layers' precision until that is small enough."""
+"""A tuned model's error on its sample, and what is done to keep that within a bound."""
 
+import contextlib
 import math
-from collections.abc import Callable
+import numbers
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 
 from torch import Tensor
 
 from sparta_tune.model.baseline import without_kernels
 from sparta_tune.model.binding import Outcomes, bind
+from sparta_tune.model.sample import floating
+from sparta_tune.model.smoothing import smoothed
 from sparta_tune.model.survey import Survey, Task
 from sparta_tune.ops import PRECISIONS
 from sparta_tune.runtime.dispatch import Slot
 
+DEFAULT_MAX_ERROR = 0.1
+"""About twice what int8 does to the hidden states of pretrained encoders and language models."""
 _MARGIN = 0.9
 _WORST = 1e6
 """Stands for any larger error, so that errors can be added up."""
+_FEWEST_GROUPS, _PROBING_WORK = 12, 1e12
+"""Layers are probed in groups where a run for each would take more multiply-adds than this."""
+
+
+def checked_bound(max_error: float | None) -> float:
+    if max_error is not None and not (isinstance(max_error, numbers.Real) and max_error >= 0):
+        raise ValueError(f"max_error must be a number, 0 or more, or None, not {max_error!r}")
+    return DEFAULT_MAX_ERROR if max_error is None else max_error
+
+
+def require_output(survey: Survey, max_error: float | None) -> None:
+    if max_error is not None and max_error < math.inf and not survey.has_output:
+        raise ValueError(
+            "max_error needs an output to judge, and neither the sample nor the model gives a tensor"
+        )
 
 
 def relative_error(found: list[Tensor], expected: list[Tensor]) -> float | None:
-    """By norm, over all the floating outputs together. None where there are none."""
-    found, expected = floating(found), floating(expected)
-    if not expected:
-        return None
-    if [t.shape for t in found] != [t.shape for t in expected]:
+    """That of the worst floating output, by norm. With none, the share of labels that differ, if any."""
+    if floating(expected):
+        found, expected = floating(found), floating(expected)
+    errors = [_error(ours, theirs) for ours, theirs in zip(found, expected, strict=False) if theirs.numel()]
+    return max(errors, default=math.inf if any(map(Tensor.numel, expected)) else None)
+
+
+def _error(ours: Tensor, theirs: Tensor) -> float:
+    if ours.shape != theirs.shape:
         return math.inf
-    error = size = 0.0
-    for ours, theirs in zip(found, expected, strict=True):
-        skipped = ~theirs.isfinite()  # such as the scores of forbidden tokens
-        error += float((ours.double() - theirs).masked_fill_(skipped, 0).square_().sum())
-        size += float(theirs.double().masked_fill(skipped, 0).square_().sum())
-    return 0.0 if error == 0 else math.sqrt(error / size) if size and math.isfinite(error) else math.inf
-
-
-def floating(outputs: list[Tensor]) -> list[Tensor]:
-    return [t for t in outputs if t.is_floating_point() and t.numel()]
+    if not (theirs.is_floating_point() or theirs.is_complex()):
+        return float((ours != theirs).double().mean())
+    skipped = ~theirs.isfinite()  # such as the scores of forbidden tokens
+    error, size = (float(t.masked_fill(skipped, 0).abs().double().norm()) for t in (ours - theirs, theirs))
+    return 0.0 if error == 0 else error / size if size and math.isfinite(error) else math.inf
 
 
 def limit_error(
@@ -40,30 +61,29 @@ def limit_error(
     outcomes: Outcomes,
     max_error: float,
     solve: Callable[[list[Task]], Outcomes],
-    has_time: Callable[[], bool],
+    has_time: Callable[[], bool] = lambda: True,
 ) -> None:
-    """Raise the layers that add most to the error, a step at a time, and update `outcomes`."""
-    with without_kernels(survey.slots):
-        exact = survey.sample.run()
+    """Smooth the int8 layers, then raise those that add most to the error. Updates `outcomes`."""
+    with without_kernels(survey.slots), smoothed(survey.sites):
+        survey.exact = survey.sample.run()
 
-    def error() -> float:
-        found = relative_error(survey.sample.run(), exact)
-        return min(_WORST, found or 0.0)
-
-    def alone(slot: Slot) -> float:
-        if not has_time():
-            return max_error
-        with without_kernels(other for other in survey.slots if other is not slot):
-            return error()
+    def error(slots: Collection[Slot]) -> float:
+        with without_kernels(slot for slot in survey.slots if slot not in slots), _at_their_lowest(survey):
+            try:
+                return min(_WORST, relative_error(survey.sample.run(), survey.exact) or 0.0)
+            except Exception:  # the model's own checks refuse the rounded values
+                return _WORST
 
     squares: dict[Slot, float] = {}
-    while (lowest := _lowest_precisions(survey)) and (whole := error()) > max_error:
-        squares = {slot: squares.get(slot) or alone(slot) ** 2 + 1e-30 for slot in lowest}
+    while (lowest := _lowest_precisions(survey)) and (whole := error(set(survey.slots))) > max_error:
+        for group in _groups(survey, [slot for slot in lowest if slot not in squares]):
+            square = (error(group) if has_time() else max_error) ** 2 / len(group)
+            squares |= dict.fromkeys(group, square + 1e-30)
         # Errors add roughly in squares. Their sum is scaled to what the whole model shows.
         excess = sum(squares.values()) * (1 - _MARGIN * (max_error / whole) ** 2)
         raised: dict[Slot, str | None] = {}
         for slot in sorted(squares, key=squares.__getitem__, reverse=True):
-            if excess > 0:
+            if excess > 0 and (whole < _WORST or not raised or squares[slot] >= _WORST):
                 excess -= squares.pop(slot)
                 raised[slot] = (None, *PRECISIONS)[PRECISIONS.index(lowest[slot])]
         survey.set_precisions(raised)
@@ -73,8 +93,31 @@ def limit_error(
         bind({task: outcome for task, outcome in outcomes.items() if task.slot in raised})
 
 
+def _groups(survey: Survey, slots: list[Slot]) -> list[list[Slot]]:
+    work = sum(task.importance for task in survey.tasks if task.is_sampled)
+    size = -(-len(slots) // max(_FEWEST_GROUPS, int(_PROBING_WORK / max(1, work))))
+    return [slots[start : start + size] for start in range(0, len(slots), max(1, size))]
+
+
 def _lowest_precisions(survey: Survey) -> dict[Slot, str]:
     used = {
         slot: [binding.precision for binding in slot.bindings if binding.precision] for slot in survey.slots
     }
     return {slot: max(found, key=PRECISIONS.index) for slot, found in used.items() if found}
+
+
+@contextlib.contextmanager
+def _at_their_lowest(survey: Survey) -> Iterator[None]:
+    """The sample runs on each layer's least precise kernel, though that may have won only at other rows."""
+    lowest = _lowest_precisions(survey)
+    with contextlib.ExitStack() as stack:
+        for task in survey.tasks:
+            slot, (problem, device) = task.slot, task.identity
+            alike = [b for b in slot.bindings if (b.problem.params, b.device) == (problem.params, device)]
+            alike = [
+                b for b in alike if b.problem.dtype is problem.dtype and b.precision == lowest.get(slot, "")
+            ]
+            if task.is_sampled and alike and all(b.problem.bucket != problem.bucket for b in alike):
+                stack.callback(slot.set_bindings, slot.bindings)
+                slot.set_bindings([*slot.bindings, replace(alike[0], problem=task.problem)])
+        yield

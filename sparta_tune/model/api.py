@@ -1,7 +1,6 @@
 """`tune`, `load`, `refresh` and `restore`."""
 
 import functools
-import numbers
 import os
 import warnings
 from collections.abc import Iterable, Mapping
@@ -13,7 +12,6 @@ from torch import nn
 from sparta_tune.backends.cpu import release_freed_memory
 from sparta_tune.graph.capture import captures, unfused
 from sparta_tune.model import accuracy, audit, binding, discovery, fusing, reporting
-from sparta_tune.model.baseline import without_kernels
 from sparta_tune.model.binding import Outcomes
 from sparta_tune.model.patch import patch_of
 from sparta_tune.model.precision import Precision
@@ -59,38 +57,34 @@ def tune(
         cache_dir: Where winners are kept; else `$SPARTA_TUNE_CACHE`, else the user's cache directory.
         force: Search even where the cache has a winner.
         progress: Show a progress bar. By default, one shows on a terminal and in a notebook.
-        precision: "bfloat16" or "int8": without gradients, layers may compute in that precision or a higher
+        precision: "bfloat16" or "int8": in inference, layers may compute in that precision or a higher
             one, unpruned linear layers too. Also a mapping from names or globs to one of those or None.
-        max_error: The most for `Report.error`. The most sensitive layers are raised to a higher precision.
-        fuse: Also capture the model's graph, and run whole regions of it as single kernels without gradients.
+        max_error: The most for `Report.error`: 0.1 by default. The most sensitive layers are raised to a
+            higher precision.
+        fuse: Also capture the model's graph, and in inference run whole regions of it as single kernels.
 
     Ctrl-C ends the search, and returns a report that lists what is left. On any error the model is as it was.
     """
-    if max_error is not None and not (isinstance(max_error, numbers.Real) and max_error >= 0):
-        raise ValueError(f"max_error must be a number, 0 or more, or None, not {max_error!r}")
+    bound = accuracy.checked_bound(max_error)
     with (
         Tuner(Cache(cache_dir), Settings(algo, max_trials, time_budget, force)) as tuner,
         Survey(model, sample_inputs, masks, rows, backward, precision) as survey,
     ):
-        if max_error is not None and not survey.has_floating_output:
-            raise ValueError(
-                "max_error needs a floating-point output to judge, and the sample gives none; "
-                "have it return scores, as model(ids).logits does, and not tokens or labels"
-            )
+        accuracy.require_output(survey, max_error)
         solve = functools.partial(binding.solve, tuner, weight_bytes=survey.weight_bytes, progress=progress)
         outcomes = solve(survey.tasks)
         binding.bind(outcomes)
         interrupted = tuner.deadline == binding.AT_ONCE
         has_time = not interrupted and tuner.seconds_left > 0
         with survey.sample.undisturbed():
-            if max_error is not None:
+            if survey.precisions:
                 accuracy.limit_error(
-                    survey, outcomes, max_error, solve, lambda: has_time and tuner.seconds_left > 0
+                    survey, outcomes, bound, solve, lambda: has_time and tuner.seconds_left > 0
                 )
             survey.pack()
         fusion = fusing.Fusion()
         if fuse and not interrupted:
-            fusion = fusing.tune(survey, solve, tuner, max_error)
+            fusion = fusing.tune(survey, solve, tuner, bound)
             interrupted = tuner.deadline == binding.AT_ONCE
             has_time = has_time and not interrupted
     report = Report([], tuner.trials, notes=list(tuner.notes), interrupted=interrupted)
@@ -117,6 +111,7 @@ def load(
     cache_dir: str | os.PathLike[str] | None = None,
     strict: bool = False,
     precision: Precision = None,
+    max_error: float | None = None,
     fuse: bool = False,
 ) -> Report:
     """`tune` from the cache alone: never searches.
@@ -125,6 +120,7 @@ def load(
     report says so. One with none stays dense, with a warning that names the cause. `strict` binds exact
     winners only, and all of them: a miss is a `LookupError`, and the model is as it was.
     """
+    bound = accuracy.checked_bound(max_error)
     with Tuner(Cache(cache_dir), Settings()) as tuner:
         found: dict[Any, Outcome] = {}
 
@@ -148,13 +144,23 @@ def load(
             return outcomes
 
         with Survey(model, sample_inputs, masks, rows, backward, precision, meet) as survey:
-            outcomes = look_up_all(survey.tasks, "dense")
+            accuracy.require_output(survey, max_error)
+            if strict and not survey.tasks:
+                raise LookupError(
+                    "there is nothing to bind: the sample calls no pruned layer and no sparse module"
+                    + "; if the model was tuned with a precision, give that here too"
+                    * (not survey.precisions)
+                )
+            for_layers, for_regions = (
+                functools.partial(look_up_all, instead=i) for i in ("dense", "unfused")
+            )
+            outcomes = for_layers(survey.tasks)
             binding.bind(outcomes)
             with survey.sample.undisturbed():
+                if survey.precisions:
+                    accuracy.limit_error(survey, outcomes, bound, for_layers)
                 survey.pack()
-            fusion = (
-                fusing.load(survey, lambda tasks: look_up_all(tasks, "unfused")) if fuse else fusing.Fusion()
-            )
+            fusion = fusing.load(survey, for_regions, bound) if fuse else fusing.Fusion()
     return _checked(survey, outcomes, fusion, Report([]), 0, modules=not strict)
 
 
@@ -177,9 +183,7 @@ def _checked(
                 report = replace(report, speedup=whole.dense_ms / whole.tuned_ms, **vars(whole))
                 report = replace(report, time_split=time_split(survey))
             elif survey.precisions:
-                with unfused(survey.model), without_kernels(survey.slots):
-                    exact = survey.sample.run()
-                report = replace(report, error=accuracy.relative_error(survey.sample.run(), exact))
+                report = replace(report, error=accuracy.relative_error(survey.sample.run(), survey.exact))
             survey.drop_unused_copies()
     except (Exception, KeyboardInterrupt) as error:  # the tuning itself is done
         report = replace(report, interrupted=report.interrupted or isinstance(error, KeyboardInterrupt))
@@ -219,7 +223,7 @@ def restore(model: nn.Module) -> None:
             patch.switch(None)
     for site in discovery.sites(model):
         for slot in site.operator.slots:
-            slot.precision = None
+            slot.precision, slot.is_for_inference = None, False
             slot.set_bindings(())
     for tensor in filter(has_memory, (*model.parameters(), *model.buffers())):
         unmark(tensor)

@@ -48,13 +48,14 @@ def check_modules(survey: Survey, outcomes: Outcomes) -> None:
         operators = [site.operator for site in survey.sites if slots.intersection(site.operator.slots)]
         for sizes, (args, kwargs) in calls[module].items():
             run = functools.partial(module, *args, **kwargs)
-            with recording(operators, backward=False) as seen:
+            with survey.sample.isolated(), recording(operators, backward=False) as seen:
                 run()
             used = [t for t in tasks if any(p.bucket == t.problem.bucket for p, _ in seen[t.slot])]
             alike = type(module), sizes, *(_kind(task, outcomes) for task in used)
             if used and alike not in verdicts:
                 tuned, dense = (functools.partial(_seconds, survey, run, off) for off in ((), slots))
-                bound, unbound = duel(tuned, dense, _MODULE_SECONDS)
+                with survey.sample.isolated():
+                    bound, unbound = duel(tuned, dense, _MODULE_SECONDS)
                 verdicts[alike] = bound < _PAYS * unbound
             paying.update(used if used and verdicts[alike] else ())
         if calls[module]:

@@ -55,7 +55,7 @@ class Baseline:
 
     def outputs(self) -> list[Tensor]:
         """Those of the last `time`, or where that ran on stand-ins, those of a run in plain torch."""
-        if self._is_exact or not self._survey.has_floating_output:
+        if self._is_exact or not self._survey.has_output:
             return self._outputs
         with without_kernels(self._survey.slots):
             return self._survey.sample.run()
@@ -86,7 +86,7 @@ class _Dense:
         # As a dense layer has it. For some inputs, torch copies a weight that requires no gradient.
         self._weight = nn.Parameter(weight.detach())
 
-    def call(self, x: Tensor, values: Any, bias: Tensor | None) -> Tensor:
+    def call(self, x: Tensor, values: Any, bias: Tensor | None, training: bool) -> Tensor:
         return linear(x, self._weight, bias)
 
 

@@ -11,9 +11,9 @@ from sparta_tune.graph.capture import Capture, unfused
 from sparta_tune.graph.region import Region
 from sparta_tune.model import binding
 from sparta_tune.model.accuracy import relative_error
-from sparta_tune.model.baseline import without_kernels
 from sparta_tune.model.binding import Outcomes
 from sparta_tune.model.duel import duel
+from sparta_tune.model.preparing import Preparation
 from sparta_tune.model.survey import Survey, Task
 from sparta_tune.runtime.layer import Layer
 from sparta_tune.store import Cache
@@ -22,9 +22,7 @@ from sparta_tune.tuning import Tuner
 _SECONDS, _SLOWER = 0.3, 1.02
 _ROUNDING = 100
 """How many times one region's tolerance the whole model's outputs may move, where no precision is lowered."""
-UNFUSED_CALLS = (
-    "Calls run unfused with gradients enabled, under autocast, or while an inner module has a hook."
-)
+UNFUSED_CALLS = "Calls run unfused in training, under autocast, or while an inner module has a hook."
 
 
 @dataclass
@@ -49,7 +47,9 @@ class Fusion:
 def fusing(survey: Survey) -> Iterator[Fusion]:
     """Traces the sample. The block fills in the `outcomes` of the `calls`, and those are bound."""
     tuned = {site.module for site in survey.sites if isinstance(site.operator, Layer)}
-    roots, fusion = search.Roots(survey.model, tuned, survey.earlier_captures), Fusion()
+    roots = search.Roots(survey.model, tuned, survey.earlier_captures, not survey.backward)
+    fusion = Fusion()
+    roots.tuning = preparation = Preparation(survey.sample, roots)
     try:
         with survey.sample.undisturbed():
             for module in roots.called_by(survey.sample.run) if survey.sample.is_function else [survey.model]:
@@ -62,14 +62,17 @@ def fusing(survey: Survey) -> Iterator[Fusion]:
                 fusion.calls[task], fusion.regions[task] = call, region
             fusion.captures = roots.captures
             yield fusion
+            for capture in fusion.captures:
+                if any(region.slot.active for region in capture.regions.values()):
+                    preparation.prepare(capture)
+                else:
+                    capture.detach()
     except BaseException:
         for capture in roots.captures:
             capture.detach()
         raise
     for capture in roots.captures:
-        capture.on_failure = None
-        if not any(region.slot.active for region in capture.regions.values()):
-            capture.detach()
+        capture.tuning, capture.attempts = None, 0
     fusion.captures = [c for c in fusion.captures if vars(c.module).get("forward") is c]
     fusion.calls = {}
     fusion.notes += [
@@ -83,24 +86,22 @@ def fusing(survey: Survey) -> Iterator[Fusion]:
         )
 
 
-def tune(
-    survey: Survey, solve: Callable[[list[Task]], Outcomes], tuner: Tuner, max_error: float | None
-) -> Fusion:
+def tune(survey: Survey, solve: Callable[[list[Task]], Outcomes], tuner: Tuner, max_error: float) -> Fusion:
     with fusing(survey) as fusion:
         fusion.outcomes = solve(list(fusion.calls))
         binding.bind(fusion.outcomes)
         _race(fusion, tuner.cache)
-        if binding.with_kernels(fusion.outcomes):
-            _check(survey, fusion, max_error, tuner.seconds_left)
+        if binding.with_kernels(fusion.outcomes) and _is_right(survey, fusion, max_error):
+            _require_speed(survey, fusion, tuner.seconds_left)
     return fusion
 
 
-def load(survey: Survey, look_up: Callable[[list[Task]], Outcomes]) -> Fusion:
+def load(survey: Survey, look_up: Callable[[list[Task]], Outcomes], max_error: float) -> Fusion:
     with fusing(survey) as fusion:
         fusion.outcomes = look_up(list(fusion.calls))
         binding.bind(fusion.outcomes)
         if binding.with_kernels(fusion.outcomes):
-            survey.sample.run()  # which packs the weights
+            _is_right(survey, fusion, max_error)
     return fusion
 
 
@@ -123,23 +124,32 @@ def _race(fusion: Fusion, cache: Cache) -> None:
                 cache.put_winner(winner)
 
 
-def _check(survey: Survey, fusion: Fusion, max_error: float | None, seconds: float) -> None:
-    """Give up where the whole model is wrong, too far off, or slower for it. Timing it takes `seconds`."""
+def _is_right(survey: Survey, fusion: Fusion, max_error: float) -> bool:
+    """Gives up where the whole model is too far off. Running it also packs the weights."""
+    bound = _ROUNDING * max(task.problem.tolerance for task in fusion.outcomes)
+    if survey.precisions:
+        expected, bound = survey.exact, max_error
+    else:
+        with unfused(survey.model):
+            expected, bound = survey.sample.run(), min(bound, max_error)
+    try:
+        error = relative_error(survey.sample.run(), expected) or 0.0
+    except Exception as refusal:
+        fusion.give_up(f"fused, it raised {type(refusal).__name__}")
+        return False
+    if error > bound:
+        fusion.give_up(f"fused, its outputs were off by {error:.1e}")
+    return error <= bound
+
+
+def _require_speed(survey: Survey, fusion: Fusion, seconds: float) -> None:
+    """Gives up where the whole model is slower. Timing it may take `seconds`."""
     sample, deadline = survey.sample, time.monotonic() + seconds
 
     def unfused_time() -> float:
         with unfused(survey.model):
             return sample.time()
 
-    found = sample.run()
-    with unfused(survey.model), without_kernels(survey.slots if max_error is not None else ()):
-        error = relative_error(found, sample.run()) or 0.0
-    rounding = (
-        1.0 if survey.precisions else _ROUNDING * max(task.problem.tolerance for task in fusion.outcomes)
-    )
-    if error > (rounding if max_error is None else max_error):
-        fusion.give_up(f"fused, its outputs were off by {error:.1e}")
-        return
     for look in range(2 * (seconds > 0)):  # a loss gets a second look
         fused, apart = duel(sample.time, unfused_time, _SECONDS, deadline - time.monotonic())
         if fused <= _SLOWER * apart:

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, is_grad_enabled, nn
+from torch.nn import functional
 
 from sparta_tune.masks import Mask
-from sparta_tune.model.patch import Patch
+from sparta_tune.model.patch import Patch, is_unchanged
 from sparta_tune.nn.bitmap import BitmapLinear
 from sparta_tune.nn.conv import convolve, has_own_convolution, window_of
 from sparta_tune.nn.linear import is_linear_class, weight_and_bias
@@ -15,6 +16,8 @@ from sparta_tune.runtime.conv import Conv2d, convolution
 from sparta_tune.runtime.layer import Layer
 from sparta_tune.runtime.linear import Linear
 from sparta_tune.sparsify.layers import is_conv1d
+
+_LINEAR = functional.linear
 
 
 class LinearPatch(Patch):
@@ -33,12 +36,12 @@ class LinearPatch(Patch):
     def forward(self, input: Any = None, *, x: Any = None) -> Any:
         """Conv1D calls its argument `x`."""
         module, x = self.module, x if input is None else input
-        if not self.is_on:
-            return type(module).forward(module, x)
+        if not (self.is_on and is_unchanged(type(module).forward) and functional.linear is _LINEAR):
+            return type(module).forward(self.as_masked(), x)
         if "parametrizations" in module._modules and is_grad_enabled():
             self.follow_tools()
         weight, bias = weight_and_bias(module)
-        return self.operators["weight"][0].call(x, weight, bias)
+        return self.operators["weight"][0].call(x, weight, bias, module.training)
 
 
 class ConvPatch(Patch):
@@ -59,8 +62,10 @@ class ConvPatch(Patch):
 
     def forward(self, input: Tensor) -> Any:
         module = self.module
-        if not self.is_on:
-            return type(module).forward(module, input)
+        if not (
+            self.is_on and is_unchanged(type(module).forward) and is_unchanged(type(module)._conv_forward)
+        ):
+            return type(module).forward(self.as_masked(), input)
         if "parametrizations" in module._modules and is_grad_enabled():
             self.follow_tools()
         operator: Conv2d = self.operators["weight"][0]

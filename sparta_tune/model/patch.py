@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
+import torch
 from torch import nn
 
 from sparta_tune.masks import Mask
@@ -23,6 +24,10 @@ Operators = dict[str, Sequence[Layer]]
 """By the attribute that holds their weight."""
 
 _KEY: Any = "_sparta_tune"
+_LIBRARIES = (
+    *("torch.nn.modules.linear", "torch.nn.modules.conv", "torch.nn.modules.activation"),
+    "transformers.pytorch_utils",
+)
 _METHODS = ("set_mask", "_replicate_for_data_parallel")
 
 
@@ -40,6 +45,11 @@ def weight_name(layer: str, attribute: str) -> str:
 def is_patchable(module: nn.Module) -> bool:
     """False where other code has replaced `forward`, and left no way to get beneath it."""
     return _KEY in vars(module) or _entry(module) is not None
+
+
+def is_unchanged(method: Any) -> bool:
+    """Whether a class's method is its library's own, and not one that other code has put there."""
+    return type(method) is types.FunctionType and method.__globals__["__name__"] in _LIBRARIES
 
 
 def _entry(module: nn.Module) -> str | None:
@@ -87,6 +97,19 @@ class Patch(ABC):
     @abstractmethod
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """While the patch is off, it is the class's own."""
+
+    def as_masked(self) -> Any:
+        """The module for its class's own code, which must see each weight under its given mask."""
+        given = {name: found for name, found in self.operators.items() if found[0].weight.imposed}
+        if not given:
+            return self.module
+        view = object.__new__(type(self.module))
+        vars(view).update(vars(self.module))
+        for name, found in given.items():
+            keep = torch.cat([one.weight.stored_mask.to_dense() for one in found])
+            weight = getattr(self.module, name)
+            vars(view)[name] = weight.where(keep.to(weight.device), 0)
+        return view
 
     def each(self) -> Iterator[tuple[str, Layer]]:
         return ((attribute, one) for attribute, found in self.operators.items() for one in found)

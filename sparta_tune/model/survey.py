@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from sparta_tune.graph.capture import captures
 from sparta_tune.model import discovery
@@ -69,11 +69,13 @@ class Survey:
         meet: Callable[[Task], None] | None = None,
     ) -> None:
         self.model, self.sample = model, Sample(model, sample_inputs)
-        self.precisions, self._backward = Precisions(precision), backward
+        self.precisions, self.backward = Precisions(precision), backward
         self.untuned: list[LayerReport] = []
         """Pruned layers that pose no problem to tune, each with its reason."""
         self.tasks: list[Task] = []
         """At the precisions that the slots were last given."""
+        self.exact: list[Tensor] = []
+        """The sample's outputs in full precision, where a lower one is asked for."""
         self._posed: list[Task] = []
         self._lowered: dict[tuple[Task, Problem], Task] = {}
         self._undo: list[Callable[[], None]] = []
@@ -89,7 +91,11 @@ class Survey:
             self.sites = discovery.sites(model)
             for slot in self.slots:
                 self._undo.append(functools.partial(slot.set_bindings, slot.bindings))
-                self._undo.append(functools.partial(setattr, slot, "precision", slot.precision))
+                for name in ("precision", "is_for_inference"):
+                    self._undo.append(functools.partial(setattr, slot, name, getattr(slot, name)))
+                slot.is_for_inference = not backward
+            for weight in (site.operator.weight for site in self.sites if isinstance(site.operator, Layer)):
+                self._undo.append(functools.partial(weight.smooth, weight.smoothing))
             self.set_precisions(
                 {site.operator.slots[0]: self.precisions.of(site.name) for site in self.sites}
             )
@@ -156,9 +162,7 @@ class Survey:
             asked = posed.slot.precision is not None  # then the report says why it stays dense
             return [posed] if posed.is_pruned or asked else []
         task = self._lowered.setdefault((posed, problem), replace(posed, problem=problem))
-        return (
-            [posed, task] if self._backward and posed.is_pruned else [task]
-        )  # training needs full precision
+        return [posed, task] if self.backward and posed.is_pruned else [task]  # training needs full precision
 
     def _apply(self, findings: discovery.Findings) -> None:
         for patch, operators in findings.patches.values():
@@ -183,9 +187,9 @@ class Survey:
             if meet and slot.direction == "forward" and not all_ops()[problem.op].obstacle(problem, device):
                 meet(Task("", slot, lowered(problem, device, slot.precision), device, 1))
 
-        with read_in_a_run(list(hiding)) as bypassed, recording(operators, self._backward, on_first) as calls:
+        with read_in_a_run(list(hiding)) as bypassed, recording(operators, self.backward, on_first) as calls:
             try:
-                self.has_floating_output = any(t.is_floating_point() and t.numel() for t in self.sample.run())
+                self.has_output = any(map(Tensor.numel, self.sample.run()))
             except Exception as error:
                 raise self.sample.rejection(error) from error
         # A weight that a tool computes is no parameter to spy on, so the parents' code must tell.
@@ -205,7 +209,7 @@ class Survey:
         before, note, unserved = len(self._posed), "", ""
         is_pruned = not (self.precisions and isinstance(operator, Linear) and not operator.slot.mask.sparsity)
         is_pruned = is_pruned or operator.compressed
-        backward = self._backward and is_pruned
+        backward = self.backward and is_pruned
         seen: dict[Slot, Mapping[Any, int]] = {slot: calls.get(slot, {}) for slot in operator.slots}
         if rows and isinstance(operator, Linear) and not seen[operator.slot] and has_memory(site.weight):
             note, dtype, device = _NEVER_CALLED, site.input_dtype, site.weight.device

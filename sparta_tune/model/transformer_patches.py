@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from sparta_tune.masks import Mask
 from sparta_tune.model import pruning_tools
-from sparta_tune.model.patch import Operators, Patch, patch_of
+from sparta_tune.model.patch import Operators, Patch, is_unchanged, patch_of
 from sparta_tune.nn.linear import SparseLinear, weight_and_bias
 from sparta_tune.runtime.layer import Layer
 from sparta_tune.runtime.linear import Linear
@@ -76,8 +76,8 @@ class AttentionPatch(Patch):
         if "parametrizations" in module._modules and torch.is_grad_enabled():
             self.follow_tools()
         options = (key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal)
-        if not self.is_on:
-            return nn.MultiheadAttention.forward(module, query, key, value, *options)
+        if not (self.is_on and is_unchanged(type(module).forward)):
+            return type(module).forward(self.as_masked(), query, key, value, *options)
         if hook := pruning_tools.pruning_hook(module.out_proj, "weight"):
             hook(module.out_proj, ())  # out_proj is never called, so its weight would stay stale
         if not torch.is_grad_enabled() and _is_bypassable(module, query if query is key is value else None):
@@ -115,7 +115,7 @@ class AttentionPatch(Patch):
         if attribute not in self.operators:
             return functional.linear(x, weight.chunk(3)[index] if stacked else weight, bias)
         operator: Linear = self.operators[attribute][index if stacked else 0]
-        return operator.call(x, weight, bias)
+        return operator.call(x, weight, bias, self.module.training)
 
     def _project_out(self, x: Tensor) -> Tensor:
         layer = self.module.out_proj

@@ -63,7 +63,7 @@ class SparseAttention(nn.Module):
             q, k, v = (t.expand(batch, -1, -1, -1) for t in (q, k, v))
         if key_mask is not None:
             key_mask = _checked_key_mask(key_mask, k)
-        return self.operator(q, k, v, key_mask)
+        return self.operator(q, k, v, key_mask, training=self.training)
 
     def _check_shapes(self, q: Tensor, k: Tensor, v: Tensor) -> None:
         if not q.ndim == k.ndim == v.ndim == 4:

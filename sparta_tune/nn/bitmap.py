@@ -90,7 +90,7 @@ class BitmapLinear(nn.Linear):
         return self._like_input.dtype
 
     def forward(self, input: Tensor) -> Tensor:
-        return self.operator.call(input, *weight_and_bias(self))
+        return self.operator.call(input, *weight_and_bias(self), self.training)
 
     def to_linear(self) -> nn.Linear:
         """A new dense layer with this weight, which shares the bias."""

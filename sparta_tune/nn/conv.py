@@ -40,7 +40,7 @@ def convolve(conv: Any, operator: Conv2d, x: Tensor, weight: Tensor, bias: Tenso
         x = functional.pad(x, uneven)
     if window != operator.window:
         return window.convolve(x, operator.weight.operand(weight), bias)
-    return operator.call(x, weight, bias)
+    return operator.call(x, weight, bias, conv.training)
 
 
 def has_own_convolution(conv: Any) -> bool:

@@ -102,7 +102,7 @@ class CsrLinear(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         if self.training and not torch.compiler.is_compiling() and not self._ranks_agree:
             self._compare_ranks()
-        return self.operator.call(input, *weight_and_bias(self))
+        return self.operator.call(input, *weight_and_bias(self), self.training)
 
     def _compare_ranks(self) -> None:
         if torch.distributed.is_available() and torch.distributed.is_initialized():

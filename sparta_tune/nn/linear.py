@@ -140,7 +140,7 @@ class SparseLinear(nn.Module):
         weight, bias = weight_and_bias(self)
         operator = self.operator
         if operator is not None:
-            return operator.call(input, weight, bias)
+            return operator.call(input, weight, bias, self.training)
         assert self.matmul is not None
         mask = self._activation_mask
         if input.shape[-mask.ndim :] != (*mask.shape[:-1], self.in_features):

@@ -55,10 +55,10 @@ def save(ctx: Any, operator: Differentiable, tensors: Tensors, outputs: Sequence
     ctx.save_for_backward(*tensors, *operator.keep(outputs))
 
 
-def restore(ctx: Any) -> tuple[Tensors, Sequence[Tensor], Sequence[bool]]:
-    """The inputs, the kept outputs, and which inputs need a gradient."""
+def restore(ctx: Any, first: int = 1) -> tuple[Tensors, Sequence[Tensor], Sequence[bool]]:
+    """The inputs, the kept outputs, and which inputs need a gradient. They are arguments from `first` on."""
     kept = ctx.saved_tensors
-    return kept[: ctx.count], kept[ctx.count :], ctx.needs_input_grad[1 : 1 + ctx.count]
+    return kept[: ctx.count], kept[ctx.count :], ctx.needs_input_grad[first : first + ctx.count]
 
 
 def is_beyond_kernels(grad: Tensor) -> bool:
@@ -67,13 +67,23 @@ def is_beyond_kernels(grad: Tensor) -> bool:
 
 
 def by_plain_torch(operator: Differentiable, grad: Tensor, tensors: Any, needs: Sequence[bool]) -> Tensors:
+    return recomputed(lambda *inputs: [operator.recompute(*inputs)], [grad], tensors, needs)
+
+
+def recomputed(
+    function: Callable[..., Sequence[Tensor]], grads: Tensors, tensors: Any, needs: Sequence[bool]
+) -> Tensors:
+    """The gradients of `tensors`, from those of the function's outputs, by running it again."""
     again = is_grad_enabled()
     with torch.enable_grad():
         # Views, since one input may have been computed from another, whose gradient would then count twice.
         inputs = [t.view_as(t) if need else t for t, need in zip(tensors, needs, strict=True)]
-        result = run(operator.recompute, *inputs)
+        pairs = zip(run(function, *inputs), grads, strict=True)
+        used = {output: grad for output, grad in pairs if grad is not None and output.requires_grad}
         wanted = [t for t, need in zip(inputs, needs, strict=True) if need]
-        found = iter(torch.autograd.grad(result, wanted, grad, create_graph=again))
+        found = iter(
+            torch.autograd.grad([*used], wanted, [*used.values()], create_graph=again, allow_unused=True)
+        )
     return [next(found) if need else None for need in needs]
 
 
@@ -81,8 +91,8 @@ class _Eager(torch.autograd.Function):
     """It costs less for each call than the registered ops do."""
 
     @staticmethod
-    def forward(ctx: Any, operator: Differentiable, *tensors: Any) -> Tensor:
-        result, *others = run(operator.forward, *tensors)
+    def forward(ctx: Any, operator: Differentiable, options: tuple[bool, ...], *tensors: Any) -> Tensor:
+        result, *others = run(operator.forward, *tensors, *options)
         if result._base is not None:  # Autograd would forbid changing a view in place.
             result = result.detach()
         save(ctx, operator, tensors, [result, *others])
@@ -90,11 +100,11 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        tensors, saved, needs = restore(ctx)
+        tensors, saved, needs = restore(ctx, 2)
         if is_beyond_kernels(grad) or not is_ordinary(grad):
-            return None, *by_plain_torch(ctx.operator, grad, tensors, needs)
-        return None, *run(ctx.operator.backward, resolved(grad), tensors, saved, needs)
+            return None, None, *by_plain_torch(ctx.operator, grad, tensors, needs)
+        return None, None, *run(ctx.operator.backward, resolved(grad), tensors, saved, needs)
 
 
 differentiable = apply_directly(_Eager)
-"""`differentiable(operator, *tensors)`"""
+"""`differentiable(operator, options, *tensors)`"""

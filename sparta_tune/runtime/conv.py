@@ -58,10 +58,10 @@ class Conv2d(Layer):
         y = self.dense(x, self.weight.current(weight).to(x.dtype), bias)
         return y.contiguous(memory_format=_format(_channels_last(x, weight)))
 
-    def unusual(self, x: Any, weight: Any, bias: Any) -> Tensor:
+    def unusual(self, x: Any, weight: Any, bias: Any, training: bool) -> Tensor:
         ordinary = type(x) in PLAIN and not x.is_nested and x.layout is torch.strided
         if ordinary and x.dim() == len(self.weight.shape) - 1:
-            return self.call(x[None], weight, bias)[0]
+            return self.call(x[None], weight, bias, training)[0]
         return self.plain(x, weight, bias)
 
     def fake(self, *tensors: Any) -> Sequence[Tensor]:

@@ -52,16 +52,16 @@ class Kernel:
         self._make_plan, self._dtype = torch.inference_mode(False)(make_plan), dtype
         plan = self._make_plan()
         self.run, self.any_rank, self.any_strides = plan.run, plan.any_rank, plan.any_strides
-        self._pack: Callable[[Tensor], Any] | None = plan.pack
-        self._packs = 0
+        self._pack: Callable[..., Any] | None = plan.pack
+        self._packs, self._smooths = 0, plan.smooths
 
-    def pack(self, values: Tensor) -> Any:
+    def pack(self, values: Tensor, smoothing: Tensor | None = None) -> Any:
         pack = self._pack or self._make_plan().pack
         # On a GPU, making the plan again uploads its maps, which waits and which no capture allows.
         self._pack = pack if self._packs >= (1 if is_queued(values) else KEEP_MAPS_AFTER) else None
         self._packs += 1
         with torch.inference_mode(False), torch.no_grad():
-            return pack(values.to(self._dtype))
+            return pack(values.to(self._dtype), *[smoothing] * self._smooths)
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +90,10 @@ class Slot:
     shortcuts: dict[Any, tuple[Callable[..., bool], Kernel, Params]]
     """A layer's own record of choices, which goes whenever the slot's does."""
     is_observed = False
+    is_for_inference = False
+    """Whether it was last tuned without `backward`, so that eval mode counts as inference."""
+    last: Kernel | None = None
+    """What the latest call ran. None is plain torch."""
 
     def __init__(self, op: str, mask: Mask, direction: str = "forward") -> None:
         self.op, self.mask, self.direction = op, mask, direction
@@ -122,13 +126,14 @@ class Slot:
                 self._choices, self.shortcuts = {}, {}
             if not observers:
                 self._choices[key] = kernel
+        self.last = kernel
         return kernel
 
     def set_bindings(self, bindings: Iterable[Binding]) -> None:
         self.bindings = tuple(bindings)
         self.active = self.is_observed or any(not binding.kernel.is_dense for binding in self.bindings)
         """Whether calls must ask the slot: it has a kernel, or is being observed."""
-        self._choices, self.shortcuts = {}, {}
+        self._choices, self.shortcuts, self.last = {}, {}, None
         self._dense_plans: dict[tuple[Any, ...], Kernel] = {}
 
     def bind(self, problem: Problem, device: torch.device, winner: Winner, binary: bytes | None) -> Binding:
@@ -203,12 +208,12 @@ class Slot:
             for binding in self.bindings
         ]
         own = {"op": self.op, "mask": self.mask, "direction": self.direction, "precision": self.precision}
-        return versioned(**own, winners=winners)
+        return versioned(**own, is_for_inference=self.is_for_inference, winners=winners)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         require_readable(state["format"])
         Slot.__init__(self, state["op"], state["mask"], state["direction"])
-        self.precision = state.get("precision")
+        self.precision, self.is_for_inference = state.get("precision"), state.get("is_for_inference", False)
         known = {field.name for field in fields(Winner)}
         for saved in state["winners"]:
             sizes = (saved.get(name) for name in ("dtype", "rows", "params", "tf32", "precision"))

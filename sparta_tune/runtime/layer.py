@@ -42,7 +42,7 @@ def _while_tf32_stays(test: Callable[..., bool]) -> Callable[..., bool]:
 
 
 class Layer(Operator):
-    """`call(x, weight, bias)` takes whatever dense takes, and goes one of three ways.
+    """`call` takes whatever dense takes, and goes one of three ways.
 
     Plain torch, where no kernel is bound or may see the tensors; a kernel under autograd or torch.compile;
     or a kernel by itself. A subclass gives the geometry and the gradients.
@@ -54,16 +54,20 @@ class Layer(Operator):
         self._is_operand = not weight.imposed and weight.storage == Dense(weight.shape)
         """Whether inference may hand the parameter to torch's own function as it is."""
 
-    def call(self, x: Any, weight: Any, bias: Any) -> Tensor:
+    def call(self, x: Any, weight: Any, bias: Any, training: bool = True) -> Tensor:
+        """`training` is the calling module's mode. In eval mode, a call with gradients is inference too."""
         compiling, learning = is_compiling(), is_grad_enabled()
+        serving = not training and self.slot.is_for_inference
         if compiling and library.is_capturing() and is_ordinary(x) and not may_autocast():
-            return self.registered(x, weight, bias, not learning)
+            return self.registered(x, weight, bias, serving)
+        if not compiling:
+            self.slot.last = None
         if not (self.slot.active or self._has_other_work(compiling, learning)):
             return self.plain(x, weight, bias)
         if is_exporting() if compiling else is_transformed():
             return (self.exported if compiling or is_tracing() else self.plain)(x, weight, bias)
-        inference = not learning and (self.slot.precision is None or is_inference())
-        eager = inference and not compiling and type(x) is Tensor and not x.is_nested
+        inference = serving or (not learning and (self.slot.precision is None or is_inference()))
+        eager = inference and not (learning or compiling) and type(x) is Tensor and not x.is_nested
         # Tensors just like some that came before need none of the steps below again.
         if eager and (found := self.slot.shortcuts.get((x.shape, x.dtype, x.is_cpu, bias is None))):
             is_like, kernel, params = found
@@ -71,9 +75,10 @@ class Layer(Operator):
                 return self.dense(x, weight, bias) if self._is_operand else self.plain(x, weight, bias)
             fits = is_like(x, weight) if bias is None else is_like(x, weight, bias) and read_address(bias)
             if fits and read_address(x) and (packed := self.weight.packed(kernel, weight)) is not None:
+                self.slot.last = kernel
                 return self.launch(kernel, packed, params, x, bias)
         if not self._fits(x, weight, bias, compiling):
-            return self.unusual(x, weight, bias)
+            return self.unusual(x, weight, bias, training)
 
         dtype, casts, own = x.dtype, may_autocast(), x if self.weight.storage.in_place else weight
         if casts and torch.is_autocast_enabled(x.device.type) and dtype is not torch.float64:
@@ -89,8 +94,8 @@ class Layer(Operator):
         if learning and (
             x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
         ):
-            return differentiable(self, x, weight, bias)
-        if inference and not casts:
+            return differentiable(self, (inference,), x, weight, bias)
+        if inference and not (learning or casts):
             self._keep_shortcut(x, weight, bias)
         return run(self.forward, x, weight, bias, inference)[0]
 
@@ -102,6 +107,7 @@ class Layer(Operator):
         kernel = self.slot.select(params, rows, x.dtype, x.device, inference)
         packed = None if kernel.is_dense and not self._keeps_dense() else self.weight.packed(kernel, weight)
         if packed is None:
+            self.slot.last = None
             return (self.without_kernel(x, weight, bias),)
         return (self.launch(kernel, packed, params, x, None if bias is None else bias.contiguous()),)
 
@@ -197,7 +203,7 @@ class Layer(Operator):
         """Whether a gradient has a kernel."""
         return False
 
-    def unusual(self, x: Any, weight: Any, bias: Any) -> Tensor:
+    def unusual(self, x: Any, weight: Any, bias: Any, training: bool) -> Tensor:
         """The call on tensors that kernels may not be given."""
         return self.plain(x, weight, bias)
 

@@ -73,12 +73,12 @@ class Linear(Layer):
     ) -> Tensor:
         return self.weight.storage.linear(self.weight.mask, self.weight.current(weight), x, bias, transposed)
 
-    def unusual(self, x: Any, weight: Any, bias: Any) -> Tensor:
+    def unusual(self, x: Any, weight: Any, bias: Any, training: bool) -> Tensor:
         if self.weight.storage.in_place and is_ordinary(x) and not x.numel():  # an expert with no tokens
             return linear(x, x.new_zeros(()).expand(self.outs, self.ins), bias)
         nested = type(x) in PLAIN and x.is_nested and x.dim() == 3 and not is_grad_enabled()
         if nested and nested_sizes(x)[:, 1].eq(self.ins).all():
-            return nested_like(x, self.call(nested_rows(x), weight, bias))
+            return nested_like(x, self.call(nested_rows(x), weight, bias, training))
         return self.plain(x, weight, bias)
 
     def fake(self, *tensors: Any) -> Sequence[Tensor]:

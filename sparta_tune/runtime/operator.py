@@ -62,8 +62,11 @@ class Operator(Differentiable):
         needs = [t is not None and t.is_floating_point() for t in tensors]
         self.backward(torch.zeros_like(outputs[0]), tensors, self.keep(outputs), needs)
 
-    def __call__(self, *tensors: Any) -> Tensor:
-        options = (is_inference(),) if self.lowers else ()
+    def __call__(self, *tensors: Any, training: bool = True) -> Tensor:
+        """`training` is the mode of the module that calls."""
+        options = (
+            (is_inference() or (not training and self.slots[0].is_for_inference),) if self.lowers else ()
+        )
         if is_compiling():
             return self.exported(*tensors) if is_exporting() else self.registered(*tensors, *options)
         present = [t for t in tensors if t is not None]
@@ -75,7 +78,7 @@ class Operator(Differentiable):
             return self.registered(*tensors, *options)
         tensors = tuple(t if t is None else resolved(t) for t in tensors)
         if is_grad_enabled() and any(t.requires_grad for t in present):
-            return differentiable(self, *tensors)
+            return differentiable(self, options, *tensors)
         return run(self.forward, *tensors, *options)[0]
 
     def registered(self, *arguments: Any) -> Tensor:

@@ -66,6 +66,8 @@ class SparseWeight:
         """Whether the parameter has entries outside the mask."""
         self.dense_grad = False
         """Set where other code computes the parameter, and may learn from the gradient of pruned entries."""
+        self.smoothing: Tensor | None = None
+        """A factor for each input channel, for int8 kernels. It changes only how they round."""
         self.watcher = Watcher()
         self._derived, self._changes = _Derived(), -1
         self.parameter_id, self._has_conformed = 0, True
@@ -90,6 +92,11 @@ class SparseWeight:
         """Drop all that was derived, so that the next call reads the parameter again."""
         self.watcher.forget()
         self._derived, self._maps = _Derived(), {}
+
+    def smooth(self, factors: Tensor | None) -> None:
+        if factors is not None or self.smoothing is not None:
+            self.smoothing = factors
+            self.forget()
 
     # Training
 
@@ -123,7 +130,7 @@ class SparseWeight:
             values = self._values(tensor, kernel.transposed)
             has_nothing_to_tell = self.imposed and not self._should_warn and self._changes > 0
             if has_nothing_to_tell or self._holds(tensor, values) or self.imposed:
-                packed = kernel.pack(values)
+                packed = kernel.pack(values, self.smoothing)
                 if not is_capturing(tensor):  # until the graph is replayed, it would hold no values
                     derived.packed[kernel] = packed
         return packed
@@ -320,12 +327,18 @@ class SparseWeight:
 
     def __getstate__(self) -> dict[str, Any]:
         options = {"mask": self.mask, "storage": self.storage, "imposed": self.imposed, "name": self.name}
-        return versioned(options=options, dense_grad=self.dense_grad, should_warn=self._should_warn)
+        return versioned(
+            options=options,
+            dense_grad=self.dense_grad,
+            should_warn=self._should_warn,
+            smoothing=self.smoothing,
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         require_readable(state["format"])
         SparseWeight.__init__(self, **state["options"])
         self.dense_grad, self._should_warn = state["dense_grad"], state["should_warn"]
+        self.smoothing = state.get("smoothing")
 
 
 class _MaskedGradient(torch.autograd.Function):

@@ -23,7 +23,7 @@ def _binary(source):
 def fuse(model, op, *inputs, **options):
     """Returns the regions."""
     sparta_tune.tune(model, inputs, time_budget=0, **options)
-    Capture(model, "").attach()
+    Capture(model, "", True).attach()
     with search.recording() as calls, torch.no_grad():
         model(*inputs)
     device, calls = open_device("cpu"), [call for call in calls if call.problem.op == op]

@@ -98,7 +98,7 @@ def test_operators_become_chains_that_compute_the_same(case):
         found = run_fused(model, x, regions=len(regions))
         torch.manual_seed(1)
         close(found, twin(x), 1e-4)
-    assert model.forward.traces == 1
+    assert len(model.forward.traces) == 1
 
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 48}

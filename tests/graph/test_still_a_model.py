@@ -7,15 +7,13 @@ import io
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import sparta_tune
-from sparta_tune.graph import capture, guards
-from sparta_tune.torch_internals import Traced
+from sparta_tune.graph import capture
 from tests.graph.bound import fuse, run_fused
 from tests.model.winners import close, pruned
 
@@ -33,15 +31,12 @@ class Block(nn.Module):
 
 
 @pytest.fixture
-def pair(monkeypatch):
-    """A fused model whose calls skip their guards by now, its untuned twin, and an input."""
-    monkeypatch.setattr(guards, "_PAUSE", 0)
+def pair():
+    """A fused model, its untuned twin, and an input."""
     model, x = pruned(Block(), 0.85).eval(), torch.randn(70, 24)
     twin = copy.deepcopy(model)
     fuse(model, "chain", x)
-    run_fused(model, x, regions=1)
-    with mock.patch.object(Traced, "passes", side_effect=AssertionError):
-        close(run_fused(model, x, regions=1), twin(x))
+    close(run_fused(model, x, regions=1), twin(x))
     return model, twin, x
 
 
@@ -106,8 +101,7 @@ class Shifted(Block):
 
 
 @torch.no_grad()
-def test_a_threads_own_state_and_an_argument_that_is_a_buffer_are_guarded(monkeypatch):
-    monkeypatch.setattr(guards, "_PAUSE", 0)
+def test_a_threads_own_state_and_an_argument_that_is_a_buffer_are_guarded():
     model, x = pruned(Shifted(), 0.85).eval(), torch.randn(70, 24)
     model.register_buffer("start", torch.randn(70, 24))
     twin = copy.deepcopy(model)
@@ -140,7 +134,7 @@ def test_hooks_gradients_and_autocast_pass_and_leave_it_fused(pair):
     with torch.autocast("cpu"):
         close(run_fused(model, x, regions=0), twin(x), 0.05)
     close(run_fused(model, x, regions=1), twin(x))
-    assert model.forward.traces == 1
+    assert len(model.forward.traces) == 2
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"), torch.no_grad():
         model(torch.randn(5, 23))
     close(run_fused(model, x[None], regions=1), twin(x[None]))

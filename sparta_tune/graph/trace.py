@@ -1,0 +1,114 @@
+"""One trace of a call: the function that stands in for it, and what must hold for a later call to use it."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Graph, GraphModule, Node
+
+from sparta_tune.graph.gradients import with_exact_gradients
+from sparta_tune.graph.nodes import STORED, LayerCall, example, is_tensor, layer_of, may_draw, written_by
+from sparta_tune.graph.region import Region
+from sparta_tune.graph.rewrite import Fused, rewrite
+from sparta_tune.graph.surroundings import Surroundings
+from sparta_tune.runtime import library
+from sparta_tune.runtime.tensors import is_ordinary
+from sparta_tune.torch_internals import Traced, grad_mode_setter
+
+Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+"""A `forward`, and its arguments."""
+
+
+class Untraceable(Exception):
+    """Says why no graph can stand in for a call."""
+
+
+class Trace:
+    """`run(*call)` stands in for a call that it `serves`. It holds for the grad mode that it was made in."""
+
+    def __init__(self, root: nn.Module, name: str, call: Call, regions: dict[Hashable, Region]) -> None:
+        try:
+            with library.capturing():
+                self._traced = traced = Traced(*call)
+        except Exception as error:
+            cause = getattr(error, "inner_exception", None) or error
+            raise Untraceable(f"its graph breaks ({str(cause).strip().partition(chr(10))[0]})") from error
+        module, graph = traced.graph, traced.graph.graph
+        _name_stored(graph, traced.inputs, root, name)
+        if _writes_its_inputs(graph):  # a call that fails halfway could then not be made again
+            raise Untraceable("it writes to an argument, a buffer or a parameter")
+        self.regions = rewrite(module, regions)
+        self.grad_modes = {torch.is_grad_enabled()}
+        self.has_subgraphs = bool(next(module.children(), None))
+        """As for an autograd function, which a trace without gradients would see into."""
+        self._surroundings = Surroundings(traced.code, [*root.modules(), *traced.read])
+        self.run = traced.function(_function(module))
+
+    def serves(self, call: Call, learning: bool) -> bool:
+        return learning in self.grad_modes and self._traced.passes(*call) and self._surroundings.are_same()
+
+
+def likeness(thing: Any, made: dict[int, Tensor]) -> Any:
+    """Arguments as a trace sees them: each tensor as if it were new, and no slice or inference tensor.
+
+    A graph calls torch's own operators, which take any of these, so they need no trace of their own.
+    """
+    kind = type(thing)
+    if kind is tuple or kind is list:
+        return kind([likeness(part, made) for part in thing])
+    if kind is dict:
+        return {name: likeness(part, made) for name, part in thing.items()}
+    if not isinstance(thing, Tensor):
+        return thing
+    if not is_ordinary(thing):
+        raise Untraceable("an argument is a nested or sparse tensor, or a subclass")
+    if kind is not Tensor or thing.__dict__:
+        return thing
+    if id(thing) not in made:
+        new = thing.new_empty(thing.shape) if thing.is_contiguous() else torch.empty_like(thing)
+        made[id(thing)] = new.requires_grad_(thing.requires_grad)
+    return made[id(thing)]
+
+
+def _name_stored(graph: Graph, inputs: Sequence[Any], root: nn.Module, prefix: str) -> None:
+    names = {id(t): name for name, t in (*root.named_parameters(prefix), *root.named_buffers(prefix))}
+    for node, value in zip(graph.find_nodes(op="placeholder"), inputs, strict=True):
+        if id(value) in names:
+            node.meta[STORED] = names[id(value)]
+
+
+def _writes_its_inputs(graph: Graph) -> bool:
+    def memory(nodes: Sequence[Node]) -> set[Any]:
+        fakes = [example(node) for node in nodes if is_tensor(node)]
+        return {fake.untyped_storage() for fake in fakes if fake.layout is torch.strided}
+
+    written = memory([target for node in graph.nodes for target in written_by(node)])
+    return not written.isdisjoint(memory(graph.find_nodes(op="placeholder")))
+
+
+def _function(module: GraphModule) -> Callable[..., Any]:
+    graph, exact = module.graph, Graph()
+    if not torch.is_grad_enabled():
+        return GraphModule(module, graph).forward
+    _follow_the_callers_grad_mode(graph)
+    exact.output(exact.graph_copy(graph, {}))
+    slots = []
+    for node in exact.nodes:
+        if isinstance(fused := node.target, Fused):
+            node.target, slots = fused.exactly, [*slots, fused.region.slot]
+        elif layer := layer_of(node):
+            node.target, slots = LayerCall(layer, training=True), [*slots, layer.slot]
+    fast, slow = (GraphModule(module, one).forward for one in (graph, exact))
+    is_lowered = any(slot.precision for slot in slots)
+    return with_exact_gradients(fast, slow, any(map(may_draw, graph.nodes))) if is_lowered else fast
+
+
+def _follow_the_callers_grad_mode(graph: Graph) -> None:
+    """The end of a `no_grad` block must not turn gradients on for a caller who has them off."""
+    switches = graph.find_nodes(op="call_function", target=grad_mode_setter)
+    if switches:
+        with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+            callers = graph.call_function(torch.is_grad_enabled)
+        for node in switches:
+            node.args = (node.args[0] and callers,)
