@@ -128,7 +128,7 @@ def open_device(device: torch.device) -> Cpu:
     if importlib.util.find_spec("tvm_ffi_orcjit") is None:
         raise Unavailable("CPU kernels need the apache-tvm-ffi-orcjit package, which is not installed")
     facts = torch.cpu.get_capabilities()
-    # torch's own choice, so that ATEN_CPU_CAPABILITY narrows both alike.
+    # ATen's choice, which ATEN_CPU_CAPABILITY narrows. oneDNN and MKL have variables of their own.
     level = torch.backends.cpu.get_cpu_capability()
     isa = NEON if platform.machine() == "aarch64" else {"AVX512": AVX512, "AVX2": AVX2}.get(level, SSE)
     return Cpu(
