@@ -110,6 +110,24 @@ def is_only_user(tensor: Tensor) -> bool:
     return bool(_storage_address and _storage_users and _storage_users(_storage_address(tensor)) == 1)
 
 
+def storage_key(holder: Tensor | torch.UntypedStorage) -> int:
+    """Equal for a storage and each tensor on it."""
+    if isinstance(holder, Tensor):
+        return int(_storage_address(holder)) if _storage_address else 0
+    return int(getattr(holder, "_cdata", 0))
+
+
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    """How many tensors use the storage, or 0 if torch does not tell. Its Python object is one more user."""
+    key = storage_key(storage)
+    return int(_storage_users(key)) - 1 if _storage_users and key else 0
+
+
+def is_held_from_cpp(tensor: Tensor) -> bool:
+    """Whether anything but its Python object may refer to the tensor."""
+    return not hasattr(tensor, "_use_count") or tensor._use_count() > 1
+
+
 _TensorGuards = _find("_C._dynamo.guards.TensorGuards")
 
 
@@ -122,11 +140,6 @@ def likeness_test(*tensors: Tensor) -> Callable[..., bool]:
         return _never
     test: Callable[..., bool] = guards.check
     return test
-
-
-def identity(tensor: Tensor) -> tuple[int, int]:
-    """It changes when a tensor is swapped with another, or given other memory."""
-    return tensor._cdata, read_address(tensor)
 
 
 def version_counter(tensor: Tensor) -> int:
@@ -182,10 +195,6 @@ matmul_precision: Callable[[], str] = functools.partial(
     "matmul",
 )
 """`torch.backends.cuda.matmul.fp32_precision`, at a fraction of the cost."""
-
-
-def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    return any(getattr(optimizer, f"_optimizer_step_{when}_hooks", True) for when in ("pre", "post"))
 
 
 # Dynamo, for fusion.

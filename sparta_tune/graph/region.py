@@ -37,16 +37,13 @@ class Region(ABC):
 
     def packed(self, kernel: Kernel, stored: Sequence[Tensor], layout: str) -> Any:
         """`values` as the kernel reads them. `layout` stands for the dtypes and strides of `stored`."""
-        is_captured = is_capturing(stored[0])
-        if is_captured and any(layer.weight.watcher.trains_on_gpu for layer in self.layers):
-            return None  # unfused, a layer that trains packs its weight inside the graph
+        if is_capturing(stored[0]):
+            return None  # a CUDA graph must follow the weights, as the unfused layers do
         seen_layout, watcher, seen, copies = self._packed
         watcher = watcher if layout == seen_layout else GroupWatcher()
         if (token := watcher.look(stored)) is not seen:
             self._packed = *_, copies = layout, watcher, token, {}
         if kernel not in copies:
-            if is_captured:
-                return None
             values = self.values(*stored) if all(map(has_memory, stored)) else None
             copies[kernel] = None if values is None else kernel.pack(values, self.smoothing())
         return copies[kernel]

@@ -20,8 +20,8 @@ from sparta_tune.model.sample import require_module
 from sparta_tune.model.survey import Survey, Task
 from sparta_tune.model.time_split import time_split
 from sparta_tune.runtime.layer import Layer
+from sparta_tune.runtime.marks import unmark
 from sparta_tune.runtime.tensors import has_memory
-from sparta_tune.runtime.writes import unmark
 from sparta_tune.store import Cache
 from sparta_tune.tuning import Outcome, Settings, Tuner
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize, prune
 
-from sparta_tune.runtime.tensors import has_memory
+from sparta_tune.runtime.tensors import has_memory, is_capturing
 from sparta_tune.runtime.writes import Watcher
 from sparta_tune.torch_internals import is_transformed
 
@@ -33,6 +33,22 @@ def effective_weight(module: nn.Module, name: str) -> Tensor:
         hook = pruning_hook(module, name)
         weight: Tensor = hook.apply_mask(module) if hook else getattr(module, name)
     return weight
+
+
+def stored_weight(module: Any, name: str) -> Tensor | None:
+    """The parameter whose zeros are the weight's too. None if other code may do more than mask it."""
+    steps = _steps(module, name)
+    found: Tensor | None = module._parameters.get(f"{name}_orig" if pruning_hook(module, name) else name)
+    if steps and all(map(_is_fake_sparsity, steps)):
+        found = module.parametrizations[name].original
+    return found
+
+
+def recompute(module: nn.Module, name: str) -> None:
+    """After a write to `stored_weight`, which torch.nn.utils.prune would show only at the next call."""
+    if hook := pruning_hook(module, name):
+        with torch.set_grad_enabled(getattr(module, name).requires_grad):
+            hook(module, ())
 
 
 def tool_mask(module: nn.Module, name: str) -> Tensor | None:
@@ -109,13 +125,18 @@ class RememberedProduct:
             or mask.requires_grad
         ):
             return _multiply(original, mask)
+        learns = torch.is_grad_enabled() and original.requires_grad
+        if is_capturing(original):  # each replay multiplies anew
+            if learns:
+                self._watchers[0].expect_write(original)
+            return _multiply(original, mask)
         versions = self._watchers[0].look(original), self._watchers[1].look(mask)
         seen, product = self._known
         if product is None or seen != (versions, self._watchers[2].look(product)):
             with torch.inference_mode(False), torch.no_grad():
                 product = _multiply(original, mask)
             self._known = ((versions, self._watchers[2].look(product)), product)
-        if torch.is_grad_enabled() and original.requires_grad:
+        if learns:
             self._watchers[0].expect_write(original)
             product = _Product.apply(original, mask, [product])
         found: Tensor = product

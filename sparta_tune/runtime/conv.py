@@ -91,9 +91,9 @@ class Conv2d(Layer):
         x_grad, weight_grad, bias_grad = (g if need else None for g, need in zip(grads, needs, strict=True))
         if weight_grad is not None:
             weight_grad = weight_grad.to(weight.dtype)
-            if self.weight.masks_gradient(weight):
-                weight_grad.masked_fill_(self.weight.dropped(weight.device), 0)
-            self.weight.expect_step(weight_grad)
+            if (frozen := self.weight.frozen(weight)) is not None:
+                weight_grad.masked_fill_(frozen, 0)
+            self.weight.expect_step(weight)
         return [x_grad, weight_grad, bias_grad]
 
 

@@ -17,7 +17,6 @@ from sparta_tune.masks import Mask
 from sparta_tune.ops import Params, Problem, all_ops
 from sparta_tune.runtime.rebuilding import runnable
 from sparta_tune.runtime.saved import require_readable, versioned
-from sparta_tune.runtime.tensors import is_queued
 from sparta_tune.store.winner import Winner
 
 KEEP_MAPS_AFTER = 3
@@ -55,10 +54,10 @@ class Kernel:
         self._pack: Callable[..., Any] | None = plan.pack
         self._packs, self._smooths = 0, plan.smooths
 
-    def pack(self, values: Tensor, smoothing: Tensor | None = None) -> Any:
+    def pack(self, values: Tensor, smoothing: Tensor | None = None, keeps_maps: bool = False) -> Any:
+        """With `keeps_maps`, the next call need not make the plan again, which no CUDA graph could do."""
         pack = self._pack or self._make_plan().pack
-        # On a GPU, making the plan again uploads its maps, which waits and which no capture allows.
-        self._pack = pack if self._packs >= (1 if is_queued(values) else KEEP_MAPS_AFTER) else None
+        self._pack = pack if keeps_maps or self._packs >= KEEP_MAPS_AFTER else None
         self._packs += 1
         with torch.inference_mode(False), torch.no_grad():
             return pack(values.to(self._dtype), *[smoothing] * self._smooths)

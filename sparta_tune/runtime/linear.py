@@ -115,10 +115,9 @@ class Linear(Layer):
         if storage.in_place:
             return stored_gradient(BitmapMask.of(sparse.mask), grad, x, weight.dtype)
         masked, kernel = sparse.masks_gradient(weight), self.weight_grad.select((), len(x), x.dtype, x.device)
-        sparse.expect_step(grad)
+        sparse.expect_step(weight)
         if not isinstance(storage, Dense) or (masked and not kernel.is_dense):
             return sparse.scattered(kernel.run(recycling_empty, grad, x), weight)
         own = (x.T @ grad if storage.transposed else grad.T @ x).to(weight.dtype)
-        return storage.padded(
-            own.masked_fill_(sparse.dropped(own.device), 0) if masked and sparse.has_dropped else own
-        )
+        frozen = sparse.frozen(weight)
+        return storage.padded(own if frozen is None else own.masked_fill_(frozen, 0))

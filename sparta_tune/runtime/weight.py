@@ -10,7 +10,6 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling, is_exporting
 
 from sparta_tune.masks import Mask
-from sparta_tune.runtime import steps
 from sparta_tune.runtime.dense_forms import Whole
 from sparta_tune.runtime.dispatch import KEEP_MAPS_AFTER, Kernel
 from sparta_tune.runtime.saved import require_readable, versioned
@@ -25,16 +24,12 @@ from sparta_tune.runtime.tensors import (
 )
 from sparta_tune.runtime.writes import Watcher
 from sparta_tune.torch_internals import (
-    assert_async,
     has_storage,
-    identity,
     is_tracing,
     is_transformed,
     real_tensor,
     unwatched,
 )
-
-_LARGEST_ALIASED = 1 << 20
 
 
 @dataclass(eq=False)
@@ -43,13 +38,11 @@ class _Derived:
 
     token: object = None
     conforms: bool | None = None
-    presumed: bool | None = None
-    """What `conforms` was before the optimizer's step that made this state, if that step keeps zeros."""
     packed: dict[Kernel, Any] = field(default_factory=dict)
     masked: Tensor | None = None
     """A copy that is zero outside an imposed mask, where the parameter is not."""
-    alias: tuple[object, Any] = (None, None)
-    """The parameter's identity, and a stand-in for it that masks its gradient."""
+    is_queued: bool = True
+    """False once the parameter is known to be on no GPU, which spares each call the question."""
 
 
 class SparseWeight:
@@ -70,8 +63,6 @@ class SparseWeight:
         """A factor for each input channel, for int8 kernels. It changes only how they round."""
         self.watcher = Watcher()
         self._derived, self._changes = _Derived(), -1
-        self.parameter_id, self._has_conformed = 0, True
-        self._before_step: bool | None = None
         self._should_warn: bool | None = None if imposed else True
         """About non-zeros outside the mask. None until an imposed mask has met a parameter that has none."""
         self._maps: dict[tuple[Any, torch.device], Tensor | None] = {}
@@ -82,10 +73,13 @@ class SparseWeight:
         return self.storage.stored_mask(self.mask) if isinstance(self.storage, Dense) else self.mask
 
     def _now(self, tensor: Tensor) -> _Derived:
-        token, derived = self.watcher.look(tensor), self._derived
-        if derived.token is not token:
-            derived = self._derived = _Derived(token)
-            self._changes, self.parameter_id = self._changes + 1, id(tensor)
+        derived = self._derived
+        if derived.is_queued and is_capturing(tensor):
+            # A CUDA graph is replayed on any later values. Nothing is known of those, and nothing is kept.
+            return _Derived(conforms=not self.has_dropped)
+        if derived.token is not (token := self.watcher.look(tensor)):
+            derived = self._derived = _Derived(token, is_queued=is_queued(tensor))
+            self._changes += 1
         return derived
 
     def forget(self) -> None:
@@ -98,26 +92,6 @@ class SparseWeight:
             self.smoothing = factors
             self.forget()
 
-    # Training
-
-    def expect_step(self, grad: Tensor) -> None:
-        """For a backward pass that computes the parameter's gradient."""
-        self.watcher.expect_write(grad)
-        if is_queued(grad):
-            steps.follow(self)
-            if self.has_dropped:
-                self.dropped(grad.device)  # now, since a capture cannot upload it
-
-    def before_step(self, parameter: Tensor) -> None:
-        derived = self._now(parameter)
-        self._before_step = derived.presumed if derived.conforms is None else derived.conforms
-
-    def after_step(self, parameter: Tensor, keeps_zeros: bool) -> None:
-        self.watcher.forget()
-        self.watcher.expects_write = True
-        self._now(parameter).presumed = self._before_step if keeps_zeros else None
-        self._before_step = None
-
     # For kernels
 
     def packed(self, kernel: Kernel, tensor: Tensor) -> Any:
@@ -129,10 +103,9 @@ class SparseWeight:
         if packed is None and (self.imposed or derived.conforms is not False) and has_memory(tensor):
             values = self._values(tensor, kernel.transposed)
             has_nothing_to_tell = self.imposed and not self._should_warn and self._changes > 0
-            if has_nothing_to_tell or self._holds(tensor, values) or self.imposed:
-                packed = kernel.pack(values, self.smoothing)
-                if not is_capturing(tensor):  # until the graph is replayed, it would hold no values
-                    derived.packed[kernel] = packed
+            if has_nothing_to_tell or self.conforms(tensor, values) or self.imposed:
+                packed = kernel.pack(values, self.smoothing, self._packs_in_graphs(tensor))
+                derived.packed[kernel] = packed
         return packed
 
     def kept(self, tensor: Tensor) -> Tensor | None:
@@ -148,29 +121,33 @@ class SparseWeight:
 
     def scattered(self, values: Tensor, tensor: Tensor) -> Tensor:
         """A gradient for the parameter, from that of its kept values."""
-        values, at = values.to(tensor.dtype), self._positions(False, tensor.device)
+        values, at = values.to(tensor.dtype), self._positions(False, tensor)
         if at is None:
             return values.view(self.shape)
         return tensor.new_zeros(tensor.numel()).index_copy_(0, at, values).view(self.shape)
 
+    def _packs_in_graphs(self, tensor: Tensor) -> bool:
+        """If so, what packing needs must stay on the GPU, since a capture cannot upload it."""
+        return is_queued(tensor) and (self.imposed or not self.has_dropped)
+
     def _values(self, tensor: Tensor, transposed: bool) -> Tensor:
-        tensor, at = tensor.detach().resolve_neg(), self._positions(transposed, tensor.device)
+        tensor, at = tensor.detach().resolve_neg(), self._positions(transposed, tensor)
         return tensor.reshape(-1).contiguous() if at is None else tensor.take(at)
 
-    def _positions(self, transposed: bool, device: torch.device) -> Tensor | None:
-        if (transposed, device) in self._maps:
+    def _positions(self, transposed: bool, tensor: Tensor) -> Tensor | None:
+        if (transposed, device := tensor.device) in self._maps:
             return self._maps[transposed, device]
         found = self.storage.positions(self.mask, transposed)
         with torch.inference_mode(False):
             at = None if found is None else torch.from_numpy(found).to(device)
-        if self.watcher.expects_write or self.watcher.trains_on_gpu or self._changes >= KEEP_MAPS_AFTER:
+        if self.watcher.expects_write or self._packs_in_graphs(tensor) or self._changes >= KEEP_MAPS_AFTER:
             self._maps[transposed, device] = at
         return at
 
     # Entries outside the mask
 
     def conforms(self, tensor: Tensor, values: Tensor | None = None) -> bool:
-        """Whether `tensor` is zero outside the mask. `values` are its kept ones, if the caller has them."""
+        """Whether `tensor` is known to be zero outside the mask: `is_zero_outside`, once for each write."""
         if not self.has_dropped:
             return True
         if tensor.shape != self.shape:
@@ -179,37 +156,17 @@ class SparseWeight:
         if derived.conforms is None:
             if not has_memory(tensor):
                 return False
-            assert isinstance(self.storage, Dense)
-            if ("dropped", tensor.device) in self._maps:
-                derived.conforms = not nonzeros(self._outside(tensor))
-            else:
-                kept = self._values(tensor, False) if values is None else values
-                derived.conforms = nonzeros(self.storage.own(tensor.detach())) == nonzeros(kept)
-            self._has_conformed = derived.conforms
+            derived.conforms = self.is_zero_outside(tensor, values)
             self._warn_once(derived.conforms)
         return derived.conforms
 
-    def _holds(self, tensor: Tensor, values: Tensor | None = None) -> bool:
-        """`conforms`, with no wait for a GPU in a training step or a capture. False is always safe."""
-        if not (is_queued(tensor) and self.has_dropped and tensor.shape == self.shape and has_memory(tensor)):
-            return self.conforms(tensor, values)
-        derived, capturing = self._now(tensor), is_capturing(tensor)
-        if derived.conforms is not None:
-            return derived.conforms
-        if self.imposed:
-            is_training = self.watcher.followed_backward and self._changes > steps.COUNTED_STEPS
-            return not (capturing or is_training) and self.conforms(tensor, values)
-        presumed = self._has_conformed if capturing else derived.presumed
-        if presumed is None:
-            return self.conforms(tensor, values)
-        if presumed:
-            assert_async(
-                self._outside(tensor).any().logical_not_(),
-                "a tuned layer's weight became non-zero where it was pruned, inside an optimizer's step or "
-                "under a CUDA graph; give tune() its mask",
-            )
-        derived.conforms = None if capturing else presumed
-        return presumed
+    def is_zero_outside(self, tensor: Tensor, values: Tensor | None = None) -> bool:
+        """It counts, and so waits for a GPU. `values` are the kept ones, if the caller has them."""
+        assert isinstance(self.storage, Dense)
+        if ("dropped", tensor.device) in self._maps or self._packs_in_graphs(tensor):
+            return not nonzeros(self._outside(tensor))
+        kept = self._values(tensor, False) if values is None else values
+        return nonzeros(self.storage.own(tensor.detach())) == nonzeros(kept)
 
     def _outside(self, tensor: Tensor) -> Tensor:
         """True at the non-zeros outside the mask."""
@@ -222,8 +179,7 @@ class SparseWeight:
         elif self._should_warn:
             self._should_warn = False
             outcome = (
-                "outside its given mask. They count as zero, but its state_dict holds them, so a saved copy "
-                "will disagree with this model; zero them, or give it another mask"
+                "outside its given mask. They count as zero; to use them, give it another mask"
                 if self.imposed
                 else "where it was pruned, so it runs dense; tune it again, or give tune() its mask"
             )
@@ -237,8 +193,27 @@ class SparseWeight:
                 found = self._maps["dropped", device] = ~self.stored_mask.to_dense(device)
         return found
 
+    # Gradients
+
     def masks_gradient(self, tensor: Tensor) -> bool:
-        return self.imposed or (not (self.dense_grad or is_computed(tensor)) and self._holds(tensor))
+        """Whether the gradient is known to be needed at the kept entries alone."""
+        return self.imposed or (not (self.dense_grad or is_computed(tensor)) and self.conforms(tensor))
+
+    def frozen(self, tensor: Tensor) -> Tensor | None:
+        """True at the entries that get no gradient. None if all get one."""
+        if not self.has_dropped or tensor.shape != self.shape:
+            return None
+        if self.masks_gradient(tensor):
+            return self.dropped(tensor.device)
+        if is_capturing(tensor) and not (self.dense_grad or is_computed(tensor)):  # each replay decides
+            return self.dropped(tensor.device) & ~self._outside(tensor).any()
+        return None
+
+    def expect_step(self, tensor: Tensor) -> None:
+        """For a backward pass that computes the parameter's gradient."""
+        self.watcher.expect_write(tensor)
+        if self.has_dropped and is_queued(tensor):
+            self.dropped(tensor.device)  # now, since a capture cannot upload it
 
     # For plain torch
 
@@ -246,21 +221,20 @@ class SparseWeight:
         """Whether a dense kernel that reads the parameter itself gives the right values."""
         if not self.imposed:
             return True
-        return not (is_compiling() or is_transformed()) and has_memory(tensor) and self._holds(tensor)
+        return not (is_compiling() or is_transformed()) and has_memory(tensor) and self.conforms(tensor)
 
     def current(self, tensor: Tensor) -> Tensor:
         """The weight's part of the parameter under the mask, outside autograd."""
         if not isinstance(self.storage, Dense):
             return tensor
         own = self.storage.own(tensor.detach())
-        if not self.imposed or self._holds(tensor):
+        if not self.imposed or self.conforms(tensor):
             return own
         derived = self._now(tensor)
-        if (masked := derived.masked) is None:
+        if derived.masked is None:
             with torch.inference_mode(False):
-                masked = own.masked_fill(self.dropped(tensor.device), 0)
-            derived.masked = None if is_capturing(tensor) else masked
-        return masked
+                derived.masked = own.masked_fill(self.dropped(tensor.device), 0)
+        return derived.masked
 
     def operand(self, tensor: Any) -> Tensor:
         """The weight for torch's own dense function. Pruned entries count as zero, and get no gradient."""
@@ -275,27 +249,17 @@ class SparseWeight:
         elif is_compiling() or is_transformed() or not (is_ordinary(tensor) and has_storage(tensor)):
             own = self._traceable(storage, tensor)
         else:
-            derived = self._now(tensor)
-            owner, own = derived.alias
-            if not learns or owner != identity(tensor):
-                own = self._masked(storage, tensor, learns, derived)
+            own = self._masked(storage, tensor, learns)
         return own.T if storage.transposed else own
 
-    def _masked(self, storage: Dense, tensor: Tensor, learns: bool, derived: _Derived) -> Tensor:
-        if not (derived.conforms or self._holds(tensor)):
-            if not self.imposed:
-                return storage.own(tensor)
+    def _masked(self, storage: Dense, tensor: Tensor, learns: bool) -> Tensor:
+        if self.imposed:
             self._require_shape(tensor)
-            if not learns:
-                return self.current(tensor)
-        elif not (learns and self.has_dropped and self.masks_gradient(tensor)):
-            return storage.own(tensor)
-        alias: Tensor = _MaskedGradient.apply(storage.own(tensor), self, [self.current(tensor)])
-        # A kept alias holds the parameter's memory even after a move, which only small layers repay.
-        small = tensor.is_cpu and tensor.numel() <= _LARGEST_ALIASED
-        if small and tensor.is_leaf and storage.part[1] == 1 and not torch.is_inference_mode_enabled():
-            derived.alias = identity(tensor), alias
-        return alias
+        if learns and (frozen := self.frozen(tensor)) is not None:
+            known = self.current(tensor), frozen, tensor
+            masked: Tensor = _MaskedGradient.apply(storage.own(tensor), self, known)
+            return masked
+        return storage.own(tensor) if not self.imposed or self.conforms(tensor) else self.current(tensor)
 
     def _traceable(self, storage: Dense, tensor: Tensor) -> Tensor:
         """In operators that any transform or tracer can follow. An export gets none that it can spare."""
@@ -345,11 +309,11 @@ class _MaskedGradient(torch.autograd.Function):
     """Gives known values their place in the graph. It saves no tensor, so it serves any number of passes."""
 
     @staticmethod
-    def forward(ctx: Any, own: Tensor, weight: SparseWeight, values: list[Tensor]) -> Tensor:
-        ctx.weight = weight
-        return values[0]
+    def forward(ctx: Any, own: Tensor, weight: SparseWeight, known: tuple[Tensor, ...]) -> Tensor:
+        ctx.weight, (values, ctx.frozen, ctx.parameter) = weight, known
+        return values.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        ctx.weight.expect_step(grad)
-        return torch.where(ctx.weight.dropped(grad.device), 0, grad), None, None
+        ctx.weight.expect_step(ctx.parameter)
+        return torch.where(ctx.frozen, 0, grad), None, None

@@ -13,7 +13,6 @@ from sparta_tune.backends.cuda.nvrtc import CompileError
 from sparta_tune.families import families
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Problem, all_ops, mismatch
-from sparta_tune.runtime.steps import COUNTED_STEPS
 from sparta_tune.runtime.writes import Watcher
 from sparta_tune.tuning import playoff
 from tests.conformance.harness import check, kernel_for, problems
@@ -197,18 +196,16 @@ def trainer(layer, x):
 
 
 @pytest.mark.parametrize("given", [False, True])
-def test_a_training_step_does_not_wait(tuned, given):
+@torch.no_grad()
+def test_a_graph_of_inference_follows_new_weights_and_biases(tuned, given):
     layer, x = tuned(given)
-    step = trainer(layer, x)
-    for _ in range(COUNTED_STEPS + 1):
-        step()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        step()
-        step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    check_forward(layer, x)
+    layer(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = layer(x)
+    layer.weight.mul_(-1.5)
+    layer.bias.add_(1)
+    graph.replay()
+    check_forward(layer, x, lambda x: y)
 
 
 @pytest.mark.parametrize("given", [False, True])

@@ -1,19 +1,22 @@
 """Training and CUDA graphs, with CPU tensors that count as a GPU's, and kernels on the emulated GPU."""
 
 import contextlib
+import copy
 import ctypes
 import gc
 import sys
 import types
+import warnings
 
 import pytest
 import torch
 from torch.nn.functional import linear
+from torch.nn.utils import prune
 
 import sparta_tune
 import sparta_tune.model  # now, so that `gpu` finds its modules
 from sparta_tune.masks import Mask
-from sparta_tune.runtime import steps, weight, writes
+from sparta_tune.runtime import marks, weight, writes
 from sparta_tune.torch_internals import matmul_precision
 from tests.cuda import scenarios
 from tests.cuda.emulator import needs_compiler
@@ -54,15 +57,21 @@ def gpu(emulated, monkeypatch):
     return state
 
 
+def memory(tensor):
+    """The tensor's memory, which torch does not see written through this."""
+    raw = (ctypes.c_char * tensor.nbytes).from_address(writes.read_address(tensor))
+    return torch.frombuffer(raw, dtype=tensor.dtype).view(tensor.shape)
+
+
 class Training:
-    def __init__(self, given=False, sparse=True, optimizer=torch.optim.SGD):
+    def __init__(self, given=False, sparse=True, optimizer=torch.optim.SGD, **settings):
         self.layer, self.keep = scenarios.pruned_linear("cpu", 48)
         self.x = torch.randn(16, 48, dtype=scenarios.DTYPE, requires_grad=True)
         options = {"backward": True, "max_trials": 3} if sparse else {"time_budget": 1e-9}
         masks = {"": self.keep} if given else None
         report = sparta_tune.tune(self.layer, self.x, masks=masks, algo="grid", **options)
         assert {layer.kernel != "dense" for layer in report.layers} == {sparse}
-        self.optimizer = optimizer([self.layer.weight], lr=0.1)
+        self.given, self.optimizer = given, optimizer([self.layer.weight], lr=0.1, **settings)
 
     def check(self, mask=True):
         """One forward pass, against dense on the parameter's present memory."""
@@ -71,28 +80,25 @@ class Training:
         return y
 
     def memory(self):
-        """The weight's memory, which torch does not see written through this."""
-        own = self.layer.weight
-        raw = (ctypes.c_char * own.nbytes).from_address(writes.read_address(own))
-        return torch.frombuffer(raw, dtype=own.dtype).view(own.shape)
+        return memory(self.layer.weight)
 
     def steps(self, count, update=True):
         for _ in range(count):
             self.optimizer.zero_grad()
-            self.check(self.keep).square().mean().backward()
+            self.check(self.keep if self.given else True).square().mean().backward()
             if update:
                 self.optimizer.step()
 
 
 @pytest.mark.parametrize("sparse", [True, False])
 @pytest.mark.parametrize("given", [False, True])
-def test_a_training_step_does_not_wait(gpu, given, sparse):
+def test_a_training_step_uploads_nothing_and_counts_at_most_once(gpu, given, sparse):
     training = Training(given, sparse)
-    training.steps(steps.COUNTED_STEPS + 1)
+    training.steps(4)
     gpu.waits.clear()
     gpu.device.api.launches = []
     training.steps(3)
-    assert not gpu.waits
+    assert gpu.waits == ["nonzeros"] * 3
     assert bool(gpu.device.api.launches) == sparse
     assert not training.layer.weight.grad[~training.keep].any()
 
@@ -115,13 +121,29 @@ def test_regrowth_late_in_training_is_counted_and_runs_dense(gpu, when):
         training.check()
 
 
-def test_a_trusted_step_that_fills_the_zeros_fails_an_assertion_on_the_gpu(gpu):
+def test_pruning_again_under_the_same_optimizer_runs_dense(gpu):
+    training = Training(momentum=0.9)
+    training.steps(6)
+    training.layer.weight.data[:, :16] = 0
+    sparta_tune.tune(training.layer, training.x, algo="grid", max_trials=3)
+    with pytest.warns(UserWarning, match="so it runs dense"):
+        training.steps(3)
+    assert training.layer.weight[:, :16].any()
+
+
+def test_a_nan_loss_gives_nan_weights_and_a_checkpoint_brings_the_kernels_back(gpu):
     training = Training()
     training.steps(6)
-    training.layer.weight.grad.fill_(1)
+    layer, saved = training.layer, copy.deepcopy(training.layer.state_dict())
+    (layer(training.x).sum() * torch.nan).backward()
+    torch.nn.utils.clip_grad_norm_(layer.weight, 1)
     training.optimizer.step()
-    with pytest.raises(RuntimeError, match="became non-zero where it was pruned"):
-        training.check()
+    with pytest.warns(UserWarning, match="so it runs dense"):
+        assert layer(training.x).isnan().all()
+    layer.load_state_dict(saved)
+    gpu.device.api.launches = []
+    training.steps(1)
+    assert gpu.device.api.launches
 
 
 def test_a_given_mask_applies_whatever_a_step_writes(gpu):
@@ -158,39 +180,76 @@ def test_validation_follows_an_optimizer_that_is_captured_alone(gpu):
         training.check()
 
 
-def test_a_capture_of_training_with_no_warm_up_says_so(gpu):
+@pytest.mark.parametrize("sparse", [True, False])
+def test_a_captured_step_masks_its_gradient_only_while_the_zeros_stay(gpu, sparse):
+    training = Training(sparse=sparse)
+    training.steps(3)
+    for is_regrown in (False, True):
+        training.memory().add_(0.1 * is_regrown)
+        with gpu.capture():
+            training.steps(1, update=False)
+        assert training.layer.weight.grad[~training.keep].any() == is_regrown
+
+
+@pytest.mark.parametrize("sparse", [True, False])
+@pytest.mark.parametrize("given", [False, True])
+@torch.no_grad()
+def test_a_capture_of_inference_reads_the_weight_itself(gpu, given, sparse):
+    """What is written behind torch's back shows what a replay would make of later values."""
+    training = Training(given, sparse)
+    training.check()
+    gpu.device.api.launches = []
+    with gpu.capture():
+        training.memory().add_(0.1)
+        training.layer.bias.add_(1)
+        training.check(training.keep if given else True)
+    assert bool(gpu.device.api.launches) == (given and sparse)
+
+
+@pytest.mark.parametrize("kind", ["csr", "pruning hook"])
+@torch.no_grad()
+def test_a_capture_follows_a_compressed_or_computed_weight(gpu, kind):
+    layer, keep = scenarios.pruned_linear("cpu", 48)
+    x, dense = torch.randn(16, 48, dtype=scenarios.DTYPE), layer.weight.double()
+    if kind == "csr":
+        layer = sparta_tune.nn.CsrLinear(layer.weight.to_sparse(), layer.bias)
+    else:
+        prune.custom_from_mask(layer, "weight", keep)
+    sparta_tune.tune(layer, x, algo="grid", max_trials=3)
+    layer(x)
+    with gpu.capture():
+        memory(layer.weight if kind == "csr" else layer.weight_orig).mul_(-2)
+        scenarios.assert_close(layer(x), linear(x.double(), -2 * dense, layer.bias.double()))
+
+
+@pytest.mark.parametrize("merged", ["within the mask", "everywhere"])
+@torch.no_grad()
+def test_a_write_through_data_is_seen_where_no_mark_can_be_put(gpu, monkeypatch, merged):
+    monkeypatch.setattr(marks, "_writes_in_place", lambda device: False)
     training = Training()
     training.check()
-    gpu.capturing = True
-    with pytest.raises(RuntimeError, match="three warm-up steps"):
-        training.steps(1)
+    assert not writes.is_copy_on_write(training.layer.weight)
+    training.layer.weight.data += 0.1 if merged == "everywhere" else 0.1 * training.keep
+    with warnings.catch_warnings(action="ignore"):
+        training.check()
 
 
-def test_a_capture_of_inference_packs_nothing(gpu, monkeypatch):
+@torch.no_grad()
+def test_an_unchanged_weight_costs_no_wait_even_beside_its_state_dict(gpu):
     training = Training()
-    with torch.no_grad():
+    state = training.layer.state_dict()
+    state["weight"].mul_(2)
+    for _ in range(20):
         training.check()
-        monkeypatch.setattr(torch.Tensor, "take", None)
-        with gpu.capture():
-            training.check()
-        training.check()
-
-
-def test_no_mark_is_put_where_torch_would_move_the_storage(gpu, monkeypatch):
-    monkeypatch.setattr(writes, "_writes_in_place", lambda device: False)
-    watcher, tensor = writes.Watcher(), torch.ones(4)
-    token = watcher.look(tensor)
-    assert not writes.is_copy_on_write(tensor)
-    assert watcher.look(tensor) is token
-    monkeypatch.setattr(writes, "read_address", lambda tensor: 64)  # The allocator reuses addresses.
-    assert watcher.look(tensor) is not watcher.look(tensor + 1)
-    assert watcher.look(tensor) is not watcher.look(tensor.add_(1))
+    gpu.waits.clear()
+    training.check()
+    assert not gpu.waits
 
 
 def test_a_marked_parameter_waits_for_other_streams_before_it_is_freed(gpu, monkeypatch):
     gc.collect()
     waited = []
-    monkeypatch.setattr(writes, "_wait_for_readers", waited.append)
+    monkeypatch.setattr(marks, "_wait_for_readers", waited.append)
     parameter = torch.nn.Parameter(torch.ones(4))
     writes.Watcher().look(parameter)
     view = parameter.data[1:]

@@ -98,8 +98,12 @@ def test_fuse_puts_the_activation_in_the_layers_kernel(emulated, monkeypatch):
     monkeypatch.setattr("sparta_tune.model.fusing._SLOWER", torch.inf)
     ran, launch = [], ChainRegion.launch
     monkeypatch.setattr(ChainRegion, "launch", lambda *args: ran.append(args[:2]) or launch(*args))
+    asked, packed = [], ChainRegion.packed
+    monkeypatch.setattr(ChainRegion, "packed", lambda *args: asked.append(args[2:]) or packed(*args))
     scenarios.fused("cpu", algo="grid", max_trials=3)
     region, kernel = ran[-1]
     assert [step.kind for step in Chain.of(region.settings).steps] == ["input", "linear", "gelu"]
     assert kernel.family in ("block", "gemv", "staged")
     assert region.slot.active
+    monkeypatch.setattr("sparta_tune.graph.region.is_capturing", lambda tensor: True)
+    assert region.packed(kernel, *asked[-1]) is None  # a CUDA graph would replay an old copy

@@ -1,6 +1,7 @@
 """Every write that goes through torch is seen by the next call, wherever the weight's memory came from."""
 
 import copy
+import ctypes
 import warnings
 
 import numpy as np
@@ -9,12 +10,12 @@ import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.functional import linear
 from torch.nn.utils import prune
 
 import sparta_tune
-from sparta_tune.runtime import writes
+from sparta_tune.runtime import marks, writes
 from sparta_tune.runtime.dispatch import Kernel
 from tests.model.winners import close, mlp, pruned, run_sparse, tuned
 
@@ -97,18 +98,99 @@ def test_watchers_of_one_storage_each_see_every_change(steps):
 
 
 def test_writes_are_seen_by_a_torch_without_copy_on_write(monkeypatch):
-    monkeypatch.setattr(writes, "lazy_clone", lambda tensor: None)
+    monkeypatch.setattr(marks, "lazy_clone", lambda tensor: None)
     layer = pruned(nn.Linear(24, 40))
     tuned(layer, X)
     layer.weight.data[3] *= 2
     is_right(layer)
 
 
-def test_a_write_through_an_older_numpy_view_needs_refresh():
+VIEWS = {
+    "numpy": lambda weight: weight.detach().numpy(),
+    "part": lambda weight: np.asarray(weight.data[2:])[:, ::2],
+    "dlpack": lambda weight: np.from_dlpack(weight.detach()),
+    "dlpack of the parameter": lambda weight: np.from_dlpack(weight.requires_grad_(False)),
+    "dlpack to torch": lambda weight: torch.from_dlpack(weight.detach()),
+}
+
+
+@pytest.fixture
+def checksums(monkeypatch):
+    """The tensors that were read whole. Whose their aliases are is asked at the third look."""
+    read, checksum = [], writes._checksum
+    monkeypatch.setattr(writes, "_checksum", lambda tensor: read.append(tensor.shape) or checksum(tensor))
+    monkeypatch.setattr(marks, "_SEARCH_AFTER", 2)
+    monkeypatch.setattr(writes, "_LONGEST_WRITE", -1)
+    return read
+
+
+def is_quick(layer, checksums):
+    for _ in range(3):
+        is_right(layer)
+    checksums.clear()
+    is_right(layer)
+    return not checksums
+
+
+@pytest.mark.parametrize("taken", ["before", "after"])
+@pytest.mark.parametrize("home", ["ordinary", "safetensors", "mapped"])
+@pytest.mark.parametrize("kind", VIEWS)
+def test_a_view_from_outside_torch_is_followed_for_as_long_as_it_lives(
+    kind, home, taken, tmp_path, checksums
+):
     layer = pruned(nn.Linear(24, 40))
-    view = np.from_dlpack(layer.weight.detach())
+    layer.weight = nn.Parameter(HOMES[home](layer.weight.detach(), tmp_path))
+    view = VIEWS[kind](layer.weight) if taken == "before" else None
     tuned(layer, X)
-    view[3] *= 2
+    view = VIEWS[kind](layer.weight) if view is None else view
+    for _ in range(4):
+        is_right(layer)
+        before = layer.weight.detach().clone()
+        view[3:9] *= 2
+        assert not torch.equal(layer.weight, before)
+    is_right(layer)
+    del view
+    assert is_quick(layer, checksums)
+
+
+@pytest.mark.parametrize("home", ["ordinary", "safetensors", "mapped", "flat"])
+@pytest.mark.parametrize("export", [None, Tensor.numpy, np.from_dlpack])
+def test_a_state_dict_is_harmless_unless_it_is_exported(home, export, tmp_path, checksums):
+    layer = pruned(nn.Linear(24, 40))
+    state = {"weight": HOMES[home](layer.weight.detach(), tmp_path).data}
+    layer.load_state_dict(state, strict=False, assign=True)
+    view = export(state["weight"]) if export else state["weight"]
+    tuned(layer, X)
+    assert is_quick(layer, checksums) == (export is None)
+    view[3:9] *= 2
+    is_right(layer)
+
+
+def test_a_pretrained_model_that_was_pruned_and_read_through_numpy_is_not_compared(tmp_path, checksums):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.BertModel(transformers.BertConfig(vocab_size=8, **sizes)).save_pretrained(tmp_path)
+    model, ids = transformers.BertModel.from_pretrained(tmp_path), torch.arange(8)[None]
+    sparta_tune.sparsify.prune(model, 0.8)
+    assert np.count_nonzero(model.pooler.dense.weight.detach().numpy())
+    tuned(model, ids)
+    run_sparse(model, ids)
+    assert not checksums
+
+
+def test_a_group_follows_a_view_of_any_member():
+    group, tensors = writes.GroupWatcher(), [torch.zeros(4), torch.zeros(4)]
+    view, token = tensors[1].numpy(), group.look(tensors)
+    assert group.look(tensors) is token
+    view[0] = 1
+    assert group.look(tensors) is not token
+
+
+def test_a_write_through_a_bare_address_needs_refresh():
+    layer = pruned(nn.Linear(24, 40))
+    address = layer.weight.data_ptr()
+    tuned(layer, X)
+    ctypes.memset(address, 0, layer.weight.nbytes // 2)
     sparta_tune.refresh(layer)
     is_right(layer)
 
@@ -165,13 +247,14 @@ def test_new_non_zeros_outside_a_given_mask_warn_once(family, way):
         for _ in range(2):
             layer.weight.data[5] += 1
             close(layer(X), linear(X, layer.weight * keep, layer.bias))
-    assert ["state_dict" in str(warning.message) for warning in caught] == [True]
+    assert ["given mask" in str(warning.message) for warning in caught] == [True]
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_mask_that_was_given_over_non_zeros_never_warns():
-    layer, keep = nn.Linear(24, 40), torch.rand(40, 24) < 0.2
-    tuned(layer, X, masks={"": keep})
+def test_a_sparse_modules_mask_over_non_zeros_never_warns():
+    keep = torch.rand(40, 24) < 0.2
+    layer = sparta_tune.nn.SparseLinear(nn.Linear(24, 40), weight_mask=keep)
+    tuned(layer, X)
     layer.weight.data += 1
     close(run_sparse(layer, X), linear(X, layer.weight * keep, layer.bias))
 
@@ -195,18 +278,12 @@ def test_a_write_that_another_thread_has_not_finished_is_seen_when_it_has(monkey
     monkeypatch.setattr("threading.active_count", lambda: 2)
     layer = pruned(nn.Linear(24, 40))
     tuned(layer, X)
-    under_way = np.from_dlpack(layer.weight.detach())  # as a kernel holds its address
+    under_way = np.ctypeslib.as_array(  # as a kernel holds its address
+        ctypes.cast(layer.weight.data_ptr(), ctypes.POINTER(ctypes.c_float)), layer.weight.shape
+    )
     for half in (under_way[:20], under_way[20:]):
         half *= 2
         is_right(layer)
-
-
-def test_a_numpy_view_of_a_mapped_weight_stays_readable(tmp_path):
-    layer = pruned(nn.Linear(24, 40))
-    layer.weight = nn.Parameter(from_mapped_pickle(layer.weight.detach(), tmp_path))
-    view = layer.weight.detach().numpy()
-    tuned(layer, X)
-    assert view.tolist() == layer.weight.tolist()
 
 
 @torch.no_grad()
