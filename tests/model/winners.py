@@ -19,8 +19,11 @@ def seed(model, inputs, *, family=None, masks=None, rows=(), backward=False, cac
     """Make `family` the cached winner of every problem. Where it does not serve, a compiled one is."""
     survey = Survey(model, inputs, masks, rows, backward, precision)
     survey.undo()
-    cache = Cache(cache_dir)
-    for task in survey.tasks:
+    seed_tasks(survey.tasks, family, Cache(cache_dir))
+
+
+def seed_tasks(tasks, family, cache):
+    for task in tasks:
         problem, device = task.problem, open_device(task.device)
         known = families(problem.op, "cpu")
         order = [known[name] for name in (family, "unstructured") if name in known]

@@ -50,6 +50,8 @@ class Case:
     options: dict = field(default_factory=dict)
     """For `tune` and `load`."""
     dtype: torch.dtype = torch.float32
+    regions: str | None = None
+    """The family that its fused regions run, where it serves. None if the model is not fused."""
 
 
 def keep(*shape, share=5):
@@ -190,8 +192,46 @@ CASES = {
 }
 
 
+def mlp():
+    return nn.Sequential(nn.LayerNorm(24), linear(), nn.GELU(), nn.Linear(40, 24))
+
+
+def bitmap(layer, precision=None):
+    return sparta_tune.compress(layer, layout="bitmap", precision=precision)
+
+
+INT8, WIDE = {"precision": "int8"}, [(3, 200)]
+FORMAT2_CASES = {
+    name: CASES[name]
+    for name in ("linear", "linear_given_mask", "conv2d", "encoder_layer", "csr_linear", "encoder_attention")
+} | {
+    "dense_int8": lambda: Case(linear(), X, "dense_int8", INT8),
+    "unstructured_int8": lambda: Case(pruned(linear()), X, "unstructured_int8", INT8),
+    "block_int8": lambda: Case(pruned(linear(), blocks), X, "block_int8", INT8),
+    "bitmap": lambda: Case(bitmap(pruned(nn.Linear(200, 24))), WIDE, "in_place"),
+    "bitmap_bfloat16": lambda: Case(bitmap(pruned(nn.Linear(200, 24)), "bfloat16"), WIDE, "in_place"),
+    "bitmap_int8": lambda: Case(bitmap(pruned(nn.Linear(200, 24)), "int8"), WIDE, "in_place"),
+    "bitmap_int8_unpruned": lambda: Case(bitmap(nn.Linear(200, 24), "int8"), WIDE, "in_place"),
+    "fused": lambda: Case(pruned(mlp()), X, regions="panels"),
+    "fused_int8": lambda: Case(mlp(), X, "dense_int8", INT8, regions="panels_int8"),
+    "fused_conv": lambda: Case(
+        nn.Sequential(pruned(conv2d()), nn.BatchNorm2d(16), nn.ReLU()), IMAGE, regions="direct"
+    ),
+}
+
+
+def language_model():
+    """A tied head, a layer with few zeros and others with many."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes = {"n_embd": 32, "n_head": 2, "n_layer": 1, "n_positions": 8, "vocab_size": 24}
+    model = GPT2LMHeadModel(GPT2Config(**sizes, initializer_range=0.2, bos_token_id=0, eos_token_id=0))
+    pruned(model.transformer.h[0].mlp)
+    return model.eval()
+
+
 def build(name):
-    case = CASES[name]()
+    case = (CASES | FORMAT2_CASES)[name]()
     case.model.to(case.dtype).eval()
     return case
 

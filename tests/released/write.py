@@ -1,6 +1,8 @@
-"""Writes `format1/`. It is run once, with release 0.1.0's `sparta_tune` and `tests/model` on the path:
+"""Writes `format1/` or `format2/`. It is run once for each, with the `sparta_tune` that wrote that format.
 
-    cp -r tests/released RELEASE/tests/ && cd RELEASE && python -m tests.released.write
+    cp -r tests/released RELEASE/tests/ && cd RELEASE && python -m tests.released.write 1
+
+Format 1 is commit 85c3159's. Format 2 is commit 9490c1e's, and needs `tests/model/winners.py` copied too.
 
 The files stand for what users have stored, so a failing test is never a reason to write them again.
 """
@@ -12,6 +14,7 @@ import lzma
 import os
 import pickle
 import shutil
+import sys
 import tarfile
 import tempfile
 from pathlib import Path
@@ -25,7 +28,7 @@ from sparta_tune.cli.main import main
 from tests.model.winners import launches, tuned
 from tests.released import cases, interface
 
-FOLDER = Path(__file__).with_name("format1")
+FOLDER, FORMAT2 = (Path(__file__).with_name(f"format{number}") for number in (1, 2))
 DOCUMENTS = {
     "run": ["run", "job.toml"],
     "cache-list": ["cache", "list"],
@@ -39,6 +42,24 @@ def command(*arguments):
     with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.suppress(SystemExit):
         main([str(argument) for argument in arguments])
     return output.getvalue()
+
+
+def fused(case, inputs, cache_dir):
+    """`load`'s report, once a winner for each region is in the cache."""
+    from sparta_tune.graph import search
+    from sparta_tune.graph.capture import Capture
+    from sparta_tune.store import Cache
+    from tests.model.winners import seed_tasks
+
+    capture = Capture(case.model, "")
+    capture.attach()
+    with search.recording() as calls, torch.no_grad():
+        case.model(*inputs)
+    capture.detach()
+    seed_tasks(calls, case.regions, Cache(cache_dir))
+    report = sparta_tune.load(case.model, inputs, cache_dir=cache_dir, fuse=True, strict=True, **case.options)
+    assert [region.kernel for region in report.regions] == [case.regions], report
+    return report
 
 
 def write_model(name, folder):
@@ -56,6 +77,8 @@ def write_model(name, folder):
 
     report = tuned(case.model, inputs, family=case.family, cache_dir=folder / "cache" / name, **case.options)
     assert case.family in (None, report.layers[0].kernel), (name, report)
+    if case.regions:
+        report = fused(case, inputs, folder / "cache" / name)
     if name != "torch_ao":  # torch refuses to pickle a parametrized module
         torch.save(case.model, folder / f"{name}.pt")
     with launches() as counts:
@@ -74,7 +97,11 @@ def write_models(folder):
     reports = {name: write_model(name, folder) for name in cases.CASES}
     objects = {"report": reports["linear"], "mask": Mask(cases.keep(2, 8, 24))}
     (folder / "objects.pickle").write_bytes(pickle.dumps(objects))
-    with tarfile.open(FOLDER / "models.tar.xz", "w:xz", preset=9 | lzma.PRESET_EXTREME) as archive:
+    write_archive(folder, FOLDER)
+
+
+def write_archive(folder, target):
+    with tarfile.open(target / "models.tar.xz", "w:xz", preset=9 | lzma.PRESET_EXTREME) as archive:
         for path in sorted(folder.rglob("*.*")):
             entry = tarfile.TarInfo(path.relative_to(folder).as_posix())
             entry.size = path.stat().st_size
@@ -101,12 +128,33 @@ def write_job(folder):
     shutil.copy(log, FOLDER / "trials.jsonl")
 
 
-if __name__ == "__main__":
+def write_format1(scratch):
     assert sparta_tune.__version__ == "0.1.0"
     recorded = interface.signatures() | interface.flags()
     lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(value)}" for name, value in recorded.items())
     (FOLDER / "interface.json").write_text(f"{{\n{lines}\n}}\n", "utf-8")
+    (scratch / "models").mkdir()
+    write_models(scratch / "models")
+    write_job(scratch / "job")
+
+
+def write_format2(scratch):
+    """The bundle holds every case's winners."""
+    FORMAT2.mkdir()
+    for name in cases.FORMAT2_CASES:
+        write_model(name, scratch)
+        shutil.copytree(scratch / "cache" / name, scratch / "all", dirs_exist_ok=True)
+    command("cache", "export", FORMAT2 / "bundle.zip", "--cache-dir", scratch / "all")
+    shutil.rmtree(scratch / "all")
+    for precision in (None, "int8"):
+        torch.manual_seed(0)
+        model, folder = cases.bitmap(cases.language_model(), precision), scratch / f"gpt2_{precision}"
+        model.save_pretrained(folder)
+        ids = torch.arange(8)[None]
+        save_file({"ids": ids, "logits": model(ids).logits.detach()}, scratch / f"{folder.name}.safetensors")
+    write_archive(scratch, FORMAT2)
+
+
+if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, cases.the_released_machine():
-        Path(scratch, "models").mkdir()
-        write_models(Path(scratch, "models"))
-        write_job(Path(scratch, "job"))
+        {"1": write_format1, "2": write_format2}[sys.argv[1]](Path(scratch))
