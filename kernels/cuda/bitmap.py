@@ -17,7 +17,7 @@ from sparta_tune.backends.cuda import CudaDevice, Module, Resident
 from sparta_tune.families import Config, Empty, Plan
 from sparta_tune.masks import BitmapMask, Mask
 from sparta_tune.ops import Problem
-from sparta_tune.ops.bitmap import GROUP, STORAGES, mask_of, scales_at
+from sparta_tune.ops.bitmap import GROUP, STORAGES, Stored, mask_of
 from sparta_tune.torch_internals import read_address
 
 from .base import CHUNK_BYTES, HALVES, Block, CudaFamily, block_work, ceil_div, grid, up_to
@@ -52,6 +52,10 @@ def cells(mask: BitmapMask) -> np.ndarray:
 @per_mask
 def _uploaded_cells(mask: Mask, device: CudaDevice) -> Resident:
     return device.upload(cells(BitmapMask.of(mask)))
+
+
+def _aligned(values: Tensor) -> Tensor:
+    return values.detach().clone() if read_address(values) % CHUNK_BYTES else values
 
 
 class InPlace(CudaFamily):
@@ -111,20 +115,26 @@ class InPlace(CudaFamily):
         mask = mask_of(problem)
         outs, ins = mask.shape
         pattern = _uploaded_cells(problem.mask, device), ceil_div(ins, GROUP), outs
-        fixed = *pattern, row_stride(problem), scales_at(mask)
+        has_scales = problem["storage"] == "int8"
+        fixed = *pattern, row_stride(problem), *[None] * (not has_scales)
 
         def runner(name: str, shape: Config) -> Any:
             block, tiles = self.block(problem, shape), ceil_div(outs, _PANEL * shape["warps_down"])
-            launch = kernel.launcher(name, block.threads, block.shared_bytes, fixed, by_rows=True)
-            return row_runner(problem, device, launch, tiles, shape["tile_rows"])
+            launch = kernel.launcher(name, block.threads, block.shared_bytes, fixed, by_rows=not has_scales)
+
+            def with_scales(blocks: int, stored: tuple[Tensor, Tensor], *others: Any) -> None:
+                launch(blocks, stored[1], stored[0], *others)
+
+            return row_runner(
+                problem, device, with_scales if has_scales else launch, tiles, shape["tile_rows"]
+            )
 
         tuned = runner("bitmap_tuned", config)
         many = tuned if config["tile_rows"] == _MANY["tile_rows"] else runner("bitmap_many", _MANY)
         most = 2 * config["tile_rows"] * ins
 
-        def run(empty: Empty, stored: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
-            if read_address(stored) % CHUNK_BYTES:
-                stored = stored.detach().clone()
+        def run(empty: Empty, stored: Stored, x: Tensor, bias: Tensor | None) -> Tensor:
+            stored = (_aligned(stored[0]), stored[1]) if isinstance(stored, tuple) else _aligned(stored)
             y: Tensor = (tuned if x.numel() <= most else many)(empty, stored, x, bias)
             return y
 

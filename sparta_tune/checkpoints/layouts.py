@@ -1,6 +1,7 @@
 """Weights that are saved as several tensors: `compress`'s layers, and compressed-tensors' bitmasks."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +13,8 @@ from torch import Tensor
 
 from sparta_tune.checkpoints.files import Stored, held, tensors
 from sparta_tune.masks import BitmapMask, Mask
-from sparta_tune.nn import bitmap, csr
-from sparta_tune.ops.bitmap import dense
+from sparta_tune.nn import bitmap_state, csr
+from sparta_tune.ops import bitmap
 
 _BITMASK_KEYS = ("compressed", "bitmask", "shape", "row_offsets")
 _QUANTISATION_KEYS = ("weight_scale", "weight_zero_point", "weight_g_idx")
@@ -26,13 +27,14 @@ class Compressed:
     """The weight of a layer that `compress` made. It is `(out, in)`, whatever the layer was before."""
 
     mask: Mask
-    values: Tensor
+    stored: bitmap.Stored
     dtype: torch.dtype
     """That of the layer's inputs."""
 
     def storage_for(self, dtype: torch.dtype) -> torch.dtype:
         """In a model of `dtype`, the values follow it, unless they were saved narrower than their inputs."""
-        return dtype if self.values.dtype is self.dtype else self.values.dtype
+        saved = bitmap.parts(self.stored)[0].dtype
+        return dtype if saved is self.dtype else saved
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,8 @@ def entries(path: Path) -> dict[str, Entry]:
         key = name.rpartition(".")[2]
         prefix = name.removesuffix(key)
         layer = prefix.removesuffix("weight.")  # as compressed-tensors named them before 0.9
-        if key in ("bitmap", "crow_indices") and prefix + "header" in stored:
-            keys = [prefix + key for key in (*(bitmap if key == "bitmap" else csr).PATTERN_KEYS, "weight")]
+        if key in ("header", "weight") and (pattern := _pattern_keys(stored, prefix)):
+            keys = [prefix + key for key in (*pattern, "weight", *["scales"] * (prefix + "scales" in stored))]
             shape = functools.partial(_sizes, stored, prefix + "header", slice(1, 3))
             entry = Entry("compressed", 2, shape, functools.partial(_compressed, stored, prefix, keys))
         elif key in ("compressed", "bitmask") and sum(prefix + key in stored for key in _BITMASK_KEYS) > 1:
@@ -84,6 +86,16 @@ def entries(path: Path) -> dict[str, Entry]:
     return plain | found
 
 
+def _pattern_keys(stored: Mapping[str, Stored], prefix: str) -> tuple[str, ...]:
+    """Those that `compress`'s layer here should have, if there is one. Any two of its tensors tell."""
+    has_header = prefix + "header" in stored
+    is_flat = prefix + "weight" in stored and len(stored[prefix + "weight"].shape) == 1
+    for keys in (csr.PATTERN_KEYS, bitmap_state.PATTERN_KEYS):
+        if (has_header or is_flat) and any(prefix + key in stored for key in keys[1:]):
+            return keys
+    return bitmap_state.PATTERN_KEYS if has_header and is_flat else ()
+
+
 def _read(stored: Mapping[str, Stored], name: str) -> Tensor:
     if name not in stored:
         raise ValueError(f"the checkpoint lacks {name}")
@@ -105,8 +117,7 @@ def _compressed(stored: Mapping[str, Stored], prefix: str, keys: list[str]) -> C
     state, shape = {key: _read(stored, key) for key in keys}, _sizes(stored, prefix + "header", slice(1, 3))
     values = state[prefix + "weight"]
     if prefix + "bitmap" in keys:
-        mask = bitmap.read_pattern(state, prefix, shape, has_bias=False)
-        return Compressed(mask, values, bitmap.saved_input_dtype(state, prefix))
+        return Compressed(*bitmap_state.read(state, prefix, shape, has_bias=False))
     try:
         return Compressed(csr.read_pattern(state, prefix, shape, has_bias=False), values, values.dtype)
     except ValueError as error:
@@ -116,7 +127,8 @@ def _compressed(stored: Mapping[str, Stored], prefix: str, keys: list[str]) -> C
 def _bitmask(stored: Mapping[str, Stored], prefix: str, layer: str) -> Tensor:
     """`sparse-bitmask` and `sparse-24-bitmask` differ only in the shapes of their tensors."""
     shape = _sizes(stored, prefix + "shape", slice(None))
-    values, bits = _read(stored, prefix + "compressed").flatten(), _read(stored, prefix + "bitmask")
+    values, bits = _read(stored, prefix + "compressed"), _read(stored, prefix + "bitmask")
+    in_rows, values = values.dim() == 2, values.flatten()
     if bits.dtype is not torch.uint8:
         raise ValueError(f"{prefix}bitmask is {bits.dtype}, expected torch.uint8")
     try:
@@ -125,17 +137,25 @@ def _bitmask(stored: Mapping[str, Stored], prefix: str, layer: str) -> Tensor:
         raise ValueError(f"{prefix}bitmask: {error}") from None
     if len(values) != mask.nnz:
         raise ValueError(f"{prefix}compressed has {len(values):,} values, but its bitmask keeps {mask.nnz:,}")
+    if in_rows and not _is_two_of_four(mask):
+        raise ValueError(f"{prefix}bitmask is damaged: it does not keep two of every four weights")
     offsets = prefix + "row_offsets"
     if offsets in stored and not np.array_equal(_read(stored, offsets).long().numpy(), mask.indptr[:-1]):
         raise ValueError(f"{offsets} disagrees with its bitmask")
     if not _are_levels(values):
-        return dense(mask, values)
+        return bitmap.dense(mask, values)
     if layer + "weight_scale" not in stored:
         raise ValueError(
             f"{prefix}compressed is {values.dtype}, and the checkpoint lacks {layer}weight_scale"
         )
-    levels = dense(mask, values.to(torch.bfloat16) if values.itemsize == 1 else values)
+    levels = bitmap.dense(mask, values.to(torch.bfloat16) if values.itemsize == 1 else values)
     return _dequantised(stored, layer, levels)
+
+
+def _is_two_of_four(mask: BitmapMask) -> bool:
+    """With half of the weights kept in all, no four may have more than two."""
+    crowded = np.array([max((byte & 15).bit_count(), (byte >> 4).bit_count()) > 2 for byte in range(256)])
+    return 2 * mask.nnz == math.prod(mask.shape) and not crowded[mask.bitmap].any()
 
 
 def _are_levels(values: Tensor) -> bool:

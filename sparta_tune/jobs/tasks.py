@@ -120,7 +120,7 @@ def _of_model(model: Any, inputs: Any, rows: list[int], asked: Task, label: str)
         is_judged = isinstance(asked, FactoryTask) and asked.max_error != math.inf  # by `load`, at least
         tasks = at_each_precision(survey) if is_judged else survey.tasks
     survey.undo()
-    size = sum(weight.numel() * weight.element_size() for weight in model.parameters())
+    size = survey.weight_bytes
     for index, task in enumerate(sorted(tasks, key=lambda task: -task.importance)):
         yield Item(label, task.name, task.problem, task.device, 1 / (len(tasks) - index), size)
     yield from (Result(label, layer.name, "skipped", layer.reason) for layer in survey.untuned)

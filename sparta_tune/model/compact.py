@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from sparta_tune.masks import BitmapMask, Mask
 from sparta_tune.nn.bitmap import BitmapLinear
 from sparta_tune.nn.csr import CsrLinear
-from sparta_tune.ops.bitmap import stored_length
+from sparta_tune.ops.bitmap import stored_bytes
 
 LAYOUTS = ("csr", "bitmap", "smallest")
 Compact = CsrLinear | BitmapLinear
@@ -36,7 +36,7 @@ def compact(
     dtype = getattr(torch, precision) if precision else weight.dtype
     as_csr = mask.nnz * weight.itemsize + (mask.nnz + mask.shape[0] + 1) * _INDEX_BYTES
     patterns = [] if layout == "csr" else [BitmapMask.of(mask), BitmapMask.full(mask.shape)]
-    sizes = [stored_length(p, dtype) * dtype.itemsize + _pattern_bytes(p) for p in patterns]
+    sizes = [stored_bytes(p, dtype) + _pattern_bytes(p) for p in patterns]
     if layout != "bitmap" and as_csr < min([weight.nbytes, *sizes]):
         mask = Mask(mask)
         values = weight.take(torch.from_numpy(mask.flat_indices()).to(weight.device))

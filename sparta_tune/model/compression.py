@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from sparta_tune.checkpoints import Compressed
 from sparta_tune.masks import BitmapMask, Mask
-from sparta_tune.model import discovery, pruning_tools
+from sparta_tune.model import discovery, huggingface_methods, pruning_tools
 from sparta_tune.model.compact import Compact, compact, lowers, require_layout, warn_of_left
 from sparta_tune.model.layer_patches import LinearPatch
 from sparta_tune.model.patch import patch_of
@@ -17,11 +17,11 @@ from sparta_tune.model.precision import Precision, Precisions
 from sparta_tune.model.sample import require_module
 from sparta_tune.model.unserved import LEAST_SPARSITY, unserved
 from sparta_tune.model.weight_reads import read_by_parents
-from sparta_tune.nn import bitmap, csr
+from sparta_tune.nn import bitmap_state, csr
 from sparta_tune.nn.bitmap import BitmapLinear
 from sparta_tune.nn.csr import CsrLinear
 from sparta_tune.nn.linear import SparseLinear
-from sparta_tune.ops.bitmap import new_stored
+from sparta_tune.ops.bitmap import new_values, parts
 from sparta_tune.runtime.dispatch import Slot
 from sparta_tune.runtime.linear import Linear
 from sparta_tune.runtime.tensors import has_memory
@@ -82,9 +82,7 @@ def swap(model: nn.Module, swaps: Mapping[nn.Module, Compact]) -> nn.Module:
     for old, new in swaps.items():
         new.train(old.training)
         _take_hooks(old, new)
-    for module in list(model.modules()):
-        _untie(module, swaps)
-        _keep_own_names(module, swaps)
+    huggingface_methods.prepare_for(model, swaps)
     for module in list(model.modules()):
         for name, child in module._modules.items():
             if child is not None and child in swaps:
@@ -118,6 +116,12 @@ class Compressor:
                         self.left[f"{name}.{attribute}".lstrip(".")] = (
                             "only a linear layer has a compressed form"
                         )
+
+    def leave(self, module: nn.Module, reason: str) -> None:
+        """Keep a linear layer dense."""
+        self._seen.add(module)
+        if self._precisions.of(name := self._names[module]):
+            self.left[name] = reason
 
     def add(self, module: nn.Module, weight: Tensor) -> bool:
         """Whether a linear layer with this weight has been given a new one."""
@@ -231,42 +235,22 @@ def _saved_layer(module: Any, state: Mapping[str, Any], prefix: str, kind: type)
     shape = tuple(weight.shape[:: -1 if _is_transposed(module) else 1])
     if kind is CsrLinear:
         mask = csr.read_pattern(state, prefix, shape, has_bias)
-        dtype = state[prefix + "weight"].dtype
-    else:
-        mask = bitmap.read_pattern(state, prefix, shape, has_bias)
-        dtype = bitmap.saved_input_dtype(state, prefix)
-    return saved_layer(module, Compressed(mask, state[prefix + "weight"], dtype))
+        return saved_layer(module, Compressed(mask, state[prefix + "weight"], state[prefix + "weight"].dtype))
+    return saved_layer(module, Compressed(*bitmap_state.read(state, prefix, shape, has_bias)))
 
 
 def saved_layer(module: Any, saved: Compressed) -> Compact:
     """The layer to stand in place of `module`, with a copy of the values."""
-    weight, values = module.weight, saved.values.detach()
+    weight, (values, scales) = module.weight, parts(saved.stored)
     dtype = saved.storage_for(weight.dtype)
     if not isinstance(saved.mask, BitmapMask):
-        own = nn.Parameter(values.to(weight.device, dtype, copy=True), weight.requires_grad)
+        own = nn.Parameter(values.detach().to(weight.device, dtype, copy=True), weight.requires_grad)
         return CsrLinear.from_values(saved.mask, own, _bias(module))
-    stored = new_stored(saved.mask, dtype, weight.device).copy_(values)
+    values = new_values(saved.mask, dtype, weight.device).copy_(values)
+    stored = values if scales is None else (values, scales.to(weight.device, copy=True).contiguous())
     layer = BitmapLinear.from_stored(saved.mask, stored, _bias(module), weight.dtype)
     layer.weight.requires_grad_(weight.requires_grad and dtype.is_floating_point)
     return layer
-
-
-def _untie(module: Any, swaps: Mapping[nn.Module, Compact]) -> None:
-    """Keep a transformers model from tying a head that has its own weight now, as `tie_weights` would."""
-    if not getattr(module, "all_tied_weights_keys", None):
-        return
-    gone = {f"{name}.weight" for name, layer in module.named_modules() if layer in swaps}
-    if gone & module.all_tied_weights_keys.keys():
-        own = module.get_expanded_tied_weights_keys()
-        module._tied_weights_keys = {name: source for name, source in own.items() if name not in gone}
-        for name in gone:
-            module.all_tied_weights_keys.pop(name, None)
-
-
-def _keep_own_names(module: Any, swaps: Mapping[nn.Module, Compact]) -> None:
-    """`save_pretrained` would join or reorder stored vectors as it does the first checkpoint's matrices."""
-    if hasattr(module, "save_pretrained") and any(layer in swaps for layer in module.modules()):
-        module._weight_conversions = []
 
 
 def _take_hooks(old: nn.Module, new: nn.Module) -> None:

@@ -128,7 +128,14 @@ class Survey:
 
     @property
     def weight_bytes(self) -> int:
-        return sum(parameter.numel() * parameter.element_size() for parameter in self.model.parameters())
+        """Int8 levels are parameters that their layer does not register."""
+        weights = (
+            value for m in self.model.modules() for value in (*m._parameters.values(), *vars(m).values())
+        )
+        return sum(
+            weight.numel() * weight.element_size()
+            for weight in {w for w in weights if isinstance(w, nn.Parameter)}
+        )
 
     @property
     def chosen_precisions(self) -> dict[str, str | None]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sparta_tune.masks import Mask
-from sparta_tune.nn.linear import weight_and_bias
+from sparta_tune.nn.compressed import CompressedLinear, check_bias, check_saved_bias, resize
 from sparta_tune.runtime.linear import Linear
 from sparta_tune.runtime.storage import Csr
 from sparta_tune.runtime.weight import SparseWeight
@@ -19,15 +19,15 @@ PATTERN_KEYS = ("header", "crow_indices", "col_indices")
 _FORMAT = 1
 
 
-class CsrLinear(nn.Module):
+class CsrLinear(CompressedLinear):
     """A linear layer from a sparse `(out, in)` tensor of any layout, whose stored entries are the pattern.
 
     `weight` is the 1-D vector of stored values, row by row. The pattern changes only by `load_state_dict`.
     """
 
+    pattern_keys = PATTERN_KEYS
     weight: nn.Parameter
     bias: nn.Parameter | None
-    _fingerprint: Tensor
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
@@ -72,23 +72,8 @@ class CsrLinear(nn.Module):
             bias = bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias.detach().clone())
         self.weight = values
         self.register_parameter("bias", bias)
-        self._set_pattern(_operator(mask))
-
-    def _set_pattern(self, operator: Linear) -> None:
-        self.operator = operator
-        # DistributedDataParallel copies values and buffers from rank 0, but cannot copy a pattern.
-        self._digest = int(operator.weight.mask.digest[:15], 16)
-        with torch.inference_mode(False):
-            self.register_buffer("_fingerprint", torch.tensor(self._digest, device=self.weight.device), False)
-        self._ranks_agree = False
-
-    @property
-    def mask(self) -> Mask:
-        return self.operator.weight.mask
-
-    @property
-    def nnz(self) -> int:
-        return self.mask.nnz
+        self.operator = _operator(mask)
+        self._identify()
 
     def sparse_weight(self) -> Tensor:
         """The `(out, in)` matrix in CSR layout. It shares the values' memory, and is outside autograd."""
@@ -99,19 +84,8 @@ class CsrLinear(nn.Module):
                 offsets, columns, self.weight.detach(), self.mask.shape, check_invariants=False
             )
 
-    def forward(self, input: Tensor) -> Tensor:
-        if self.training and not torch.compiler.is_compiling() and not self._ranks_agree:
-            self._compare_ranks()
-        return self.operator.call(input, *weight_and_bias(self), self.training)
-
-    def _compare_ranks(self) -> None:
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            if int(self._fingerprint) != self._digest:
-                raise RuntimeError(
-                    "this CsrLinear has rank 0's values but another pattern; "
-                    "load one checkpoint on every rank before wrapping the model in DistributedDataParallel"
-                )
-            self._ranks_agree = not self._fingerprint.is_inference() and self._fingerprint._version > 0
+    def _matrix(self) -> Tensor:
+        return self.sparse_weight().to_dense()
 
     def extra_repr(self) -> str:
         return (
@@ -122,12 +96,6 @@ class CsrLinear(nn.Module):
     def _pattern(self) -> tuple[Tensor, Tensor, Tensor]:
         offsets = torch.tensor(self.mask.indptr, dtype=torch.int32 if self.nnz < 2**31 else torch.int64)
         return torch.tensor([_FORMAT, *self.mask.shape]), offsets, torch.tensor(self.mask.indices)
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update(
-            {prefix + key: part for key, part in zip(PATTERN_KEYS, self._pattern(), strict=True)}
-        )
 
     def _load_from_state_dict(
         self,
@@ -151,7 +119,7 @@ class CsrLinear(nn.Module):
             missing += keys
         others = {key: value for key, value in state.items() if key not in keys}
         super()._load_from_state_dict(others, prefix, metadata, strict, missing, unexpected, errors)
-        self._set_pattern(self.operator)
+        self._identify()
 
     def _take_pattern(self, mask: Mask) -> None:
         if mask == self.mask:
@@ -159,12 +127,7 @@ class CsrLinear(nn.Module):
         operator = _operator(mask)
         operator.start_from(self.operator)
         self.operator = operator
-        # The parameter keeps its identity, for an optimizer that holds it. Autograd forgets its old length
-        # only when its dtype changes.
-        weight, values = self.weight, self.weight.detach().new_empty(mask.nnz)
-        weight.grad = None
-        weight.data = values.new_empty(0, dtype=torch.complex64)
-        weight.data = values
+        resize(self.weight, self.weight.detach().new_empty(mask.nnz))
 
 
 def _operator(mask: Mask) -> Linear:
@@ -208,15 +171,5 @@ def read_pattern(state: Mapping[str, Any], prefix: str, shape: tuple[int, ...], 
         raise ValueError(
             f"weight has {len(state[wanted[-1]])} values, but the pattern has {mask.nnz} entries"
         )
-    if prefix + "bias" in state:
-        if not has_bias:
-            raise ValueError("the checkpoint has a bias, and the layer has none")
-        check_bias(state[prefix + "bias"], shape[0])
+    check_saved_bias(state.get(prefix + "bias"), shape[0], has_bias)
     return mask
-
-
-def check_bias(bias: Any, outs: int) -> None:
-    if not isinstance(bias, Tensor) or bias.layout is not torch.strided:
-        raise TypeError(f"the bias must be a dense tensor or None, not {getattr(bias, 'layout', type(bias))}")
-    if bias.shape != (outs,):
-        raise ValueError(f"the bias has shape {tuple(bias.shape)}, expected ({outs},)")

@@ -6,7 +6,7 @@ their classes are part of the format: `released_paths.py` maps those that have m
 
 from typing import Any
 
-FORMAT = 2
+FORMAT = 3
 
 
 def versioned(**state: Any) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """How a layer's parameter holds its sparse weight."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
@@ -109,34 +109,43 @@ class Bitmap(Storage):
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+    scales: Tensor | None = field(default=None, compare=False, repr=False)
+    """Those of int8 levels. Like the pattern, they are the layer's own, and no call passes them in."""
+    scales_shape: tuple[int, ...] = field(default=(), compare=False, repr=False)
     in_place: ClassVar[bool] = True
 
-    def is_readable(self, tensor: Tensor) -> bool:
-        """Whether a kernel may be given the address of `tensor`, which has the right shape."""
-        return (
-            tensor.dtype is self.dtype
-            and tensor.is_contiguous()
-            and not tensor.is_neg()
-            and tensor.untyped_storage().nbytes() >= tensor.nbytes + tensor.storage_offset() * tensor.itemsize
-        )
+    def readable(self, tensor: Tensor) -> bitmap.Stored | None:
+        """The weight, if a kernel may be given its addresses. `tensor` has the right shape."""
+        if not _lies_in_order(tensor, self.dtype):
+            return None
+        if (scales := self.scales) is None:
+            return tensor
+        fits = scales.shape == self.scales_shape and scales.device == tensor.device
+        return (tensor, scales) if fits and _lies_in_order(scales, torch.float32) else None
 
     def positions(self, mask: Mask, transposed: bool) -> np.ndarray | None:
         return mask.transposed_order() if transposed else np.arange(mask.nnz)
 
     def linear(self, mask: Mask, tensor: Tensor, x: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
         pattern, matrix = BitmapMask.of(mask), x.detach().reshape(-1, x.shape[-1])
+        stored = tensor if self.scales is None else (tensor, self.scales)
         if transposed:
-            y = bitmap.transposed_product(pattern, tensor, matrix)
+            y = bitmap.transposed_product(pattern, stored, matrix)
         else:
-            y = bitmap.product(pattern, tensor, matrix, None if bias is None else bias.detach())
+            y = bitmap.product(pattern, stored, matrix, None if bias is None else bias.detach())
         return y.view(*x.shape[:-1], -1)
 
     def whole(self, kept: Tensor, tensor: Tensor) -> Tensor:
         """The matrix, in operators that any transform or tracer can follow. `kept` is the dense mask."""
         ranks = kept.flatten().cumsum(0).sub(1).clamp_min(0).view(kept.shape)
         matrix = torch.where(kept, tensor[ranks], 0)
-        if tensor.dtype is not torch.int8:
-            return matrix
-        outs, ins = kept.shape
-        scales = tensor[self.shape[0] - 4 * outs * -(-ins // bitmap.GROUP) :].view(torch.float32)
-        return bitmap.scaled(matrix, scales.view(outs, -1), bitmap.GROUP)
+        return matrix if self.scales is None else bitmap.scaled(matrix, self.scales, bitmap.GROUP)
+
+
+def _lies_in_order(tensor: Tensor, dtype: torch.dtype) -> bool:
+    return (
+        tensor.dtype is dtype
+        and tensor.is_contiguous()
+        and not tensor.is_neg()
+        and tensor.untyped_storage().nbytes() >= tensor.nbytes + tensor.storage_offset() * tensor.itemsize
+    )

@@ -97,7 +97,7 @@ class SparseWeight:
     def packed(self, kernel: Kernel, tensor: Tensor) -> Any:
         """The kept values as `kernel` reads them, or None where the layer must run dense."""
         if type(storage := self.storage) is Bitmap:
-            return tensor if storage.is_readable(tensor) else None
+            return storage.readable(tensor)
         derived = self._now(tensor)
         packed = derived.packed.get(kernel)
         if packed is None and (self.imposed or derived.conforms is not False) and has_memory(tensor):

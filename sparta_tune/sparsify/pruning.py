@@ -182,15 +182,16 @@ def _targets(
             fields = {name: "weight"}
         parameters = dict(module.named_parameters(recurse=False, remove_duplicate=False))
         for key, field in fields.items():
+            weight = parameters.get(field, vars(module).get(field))  # int8 levels are no parameter
+            is_flat = weight is not None and not nn.parameter.is_lazy(weight) and weight.ndim == 1
+            if isinstance(module, nn.Linear) and is_flat:
+                raise ValueError(f"layer {name!r} is compressed: prune first, or prune its to_linear()")
             if field not in parameters:
                 raise ValueError(
                     f"layer {name!r} ({type(module).__name__}) has no parameter {field!r} to zero. If it is "
                     "computed, make it plain first with torch.nn.utils.prune.remove or "
                     "torch.nn.utils.parametrize.remove_parametrizations, or exclude the layer"
                 )
-            is_flat = not nn.parameter.is_lazy(parameters[field]) and parameters[field].ndim == 1
-            if isinstance(module, nn.Linear) and is_flat:
-                raise ValueError(f"layer {name!r} is compressed: prune first, or prune its to_linear()")
             if _address(parameters[field]) not in protected:
                 yield Target(key, module, parameters[field])
 

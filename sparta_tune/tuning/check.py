@@ -103,7 +103,9 @@ def _bits(tensor: Tensor) -> Tensor:
     return tensor.view(_INTEGERS[tensor.itemsize])
 
 
-def _checksum(tensor: Tensor) -> bytes:
+def _checksum(tensor: Tensor | tuple[Tensor, ...]) -> bytes:
+    if isinstance(tensor, tuple):
+        return b"".join(map(_checksum, tensor))
     if not tensor.is_cpu:  # sums of words, in short runs, where the tensor is
         runs = _bits(tensor).split(1 << 22)
         return torch.stack([run.sum(dtype=torch.int64) for run in runs]).cpu().numpy().tobytes()

@@ -5,6 +5,7 @@ import importlib
 import random
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from sparta_tune.masks import Mask
 from sparta_tune.ops import all_ops, mismatch
@@ -76,7 +77,7 @@ def check(family, problem, config, device, rows=(), empty=nan_empty, edit=lambda
     for count in (problem.rows, *rows):
         sized = dataclasses.replace(problem, rows=count)
         operands = edit(op.sample(sized, torch.Generator(device.torch_device).manual_seed(count)))
-        before = [(t, t.clone()) for t in operands if isinstance(t, torch.Tensor)]
+        before = [(t, t.clone()) for t in tree_leaves(operands) if isinstance(t, torch.Tensor)]
         first = plan.pack(operands[0]) if op.packs_first else operands[0]
         found = plan.run(empty, first, *operands[1:])
         error = mismatch(sized, found, family.reference(sized, config, operands), family.tolerance(sized))

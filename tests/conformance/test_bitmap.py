@@ -61,7 +61,7 @@ def test_every_height_of_rows_and_several_tiles_deep(isa, has_features, storage,
 def test_int8_survives_an_outlier_channel_and_keeps_rows_apart(rows):
     generator = torch.Generator().manual_seed(1)
     weight, x = (torch.randn(count, 1024, generator=generator) for count in (64, rows))
-    weight[:, 5], weight[7], x[:, 5] = 0, 0, 60
+    weight[1:, 5], weight[7], x[:, 5] = 0, 0, 60
     mask = BitmapMask.from_nonzeros(weight)
     stored = bitmap.store(mask, lambda start, stop: weight[start:stop], torch.int8, weight.device)
     run, exact = planned(mask, torch.int8, torch.float32), x @ weight.T
@@ -71,3 +71,14 @@ def test_int8_survives_an_outlier_channel_and_keeps_rows_apart(rows):
     x[0, 900], x[1] = torch.nan, 0
     spoiled = run(nan_empty, stored, x, None)
     assert spoiled[0].isnan().all() and not spoiled[1].any() and torch.equal(spoiled[2:], y[2:])
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_an_input_that_no_weight_reads_sets_no_scale(rows):
+    generator = torch.Generator().manual_seed(2)
+    weight, x = (torch.randn(count, 200, generator=generator) for count in (24, rows))
+    weight[:, ::60], x[:, ::60] = 0, 1e4
+    mask = BitmapMask.from_nonzeros(weight)
+    stored = bitmap.store(mask, lambda start, stop: weight[start:stop], torch.int8, weight.device)
+    y, exact = planned(mask, torch.int8, torch.float32)(nan_empty, stored, x, None), x @ weight.T
+    assert (y - exact).norm() < 0.02 * exact.norm()

@@ -6,6 +6,7 @@ import itertools
 import random
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from sparta_tune.families import families
 from sparta_tune.kernels.cuda.base import CudaFamily
@@ -100,10 +101,9 @@ def misaligned(operands):
     """The same operands, one element past an aligned address."""
 
     def shift(tensor):
-        by = 4 if tensor.dtype is torch.int8 else 1  # A stored vector ends in float32 scales.
-        return torch.cat([tensor.new_zeros(by), tensor.flatten()])[by:].view(tensor.shape)
+        return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
 
-    return tuple(shift(o) if isinstance(o, torch.Tensor) else o for o in operands)
+    return tree_map_only(torch.Tensor, shift, operands)
 
 
 def covering(family, device):

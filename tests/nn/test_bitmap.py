@@ -1,5 +1,6 @@
 """`BitmapLinear` and `compress`'s layouts, against dense layers."""
 
+import binascii
 import copy
 import pickle
 
@@ -66,10 +67,11 @@ def test_an_int8_vector_has_its_documented_layout():
     weight = torch.zeros(2, 130)
     weight[0, 1], weight[0, 9], weight[0, 129], weight[1, 0] = 254, -100, 0.5, -127
     state = BitmapLinear(weight, precision="int8").state_dict()
-    assert state["header"].tolist() == [1, 2, 130, 0]
-    assert state["bitmap"].tolist() == [[2, 2, *[0] * 14, 2], [1, *[0] * 16]]
-    assert state["weight"][:128].tolist() == [127, -50, 127, -127, *[0] * 124]
-    close(state["weight"][128:].view(torch.float32), torch.tensor([2, 0.5 / 127, 1, 0]))
+    bits = [[2, 2, *[0] * 14, 2], [1, *[0] * 16]]
+    assert state["header"].tolist() == [2, 2, 130, 0, binascii.crc32(bytes(bits[0] + bits[1]))]
+    assert state["bitmap"].tolist() == bits
+    assert state["weight"].tolist() == [127, -50, 127, -127, *[0] * 64]
+    close(state["scales"], torch.tensor([[2, 0.5 / 127], [1, 0]]))
 
 
 @pytest.mark.parametrize("precision", [None, "int8"])
@@ -91,11 +93,15 @@ def test_state_dicts_pickles_dtypes_and_compile(precision):
 @pytest.mark.parametrize(
     ("key", "damage", "message"),
     [
-        ("header", lambda t: t + torch.tensor([1, 0, 0, 0]), r"header gives format \[2\]"),
-        ("header", lambda t: t + torch.tensor([0, 1, 0, 0]), "expected the shape"),
+        ("header", lambda t: t + torch.tensor([1, 0, 0, 0, 0]), r"header gives format \[3\]"),
+        ("header", lambda t: t + torch.tensor([0, 1, 0, 0, 0]), "expected the shape"),
         ("bitmap", lambda t: t[1:], "bitmap: the bitmap is uint8 of shape"),
         ("bitmap", lambda t: t | 15, "weight has shape"),
         ("weight", lambda t: torch.full_like(t, -128), "level of -128"),
+        ("bitmap", lambda t: t.flip(0), "its checksum"),
+        ("scales", lambda t: t[:, :1], "scales is torch.float32 of shape"),
+        ("scales", lambda t: t / 0, "not finite"),
+        ("weight", lambda t: t.float(), "has scales"),
         ("weight", lambda t: t.int(), "weight is torch.int32"),
     ],
 )
@@ -116,6 +122,9 @@ def test_no_kernel_sees_a_vector_that_it_could_overrun():
     layer.weight.data = layer.weight.data[:100]
     with pytest.raises(ValueError, match=r"has a weight of shape \(100,\)"):
         layer(x)
+    tuned(quantised := layer_of("int8")[0], x)
+    quantised.scales.data = quantised.scales.data.T.contiguous().T
+    close(run_sparse(quantised, x, kernels=0), quantised.to_linear()(x))
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         layer_of()[0](x[:, 1:])
 

@@ -1,7 +1,6 @@
 """Pickled models, checkpoints and caches of release 0.1.0 give its results, through its kernels."""
 
 import pickle
-import tarfile
 import warnings
 
 import pytest
@@ -10,19 +9,14 @@ import torch
 import sparta_tune
 from tests.model.winners import close, launches
 from tests.released import cases
-from tests.released.write import FOLDER
+from tests.released.write import FOLDER, unpacked
 
 PICKLED = [name for name in cases.CASES if name != "torch_ao"]
 
 
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("released")
-    with tarfile.open(FOLDER / "models.tar.xz") as archive:
-        for entry in archive:
-            (folder / entry.name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / entry.name).write_bytes(archive.extractfile(entry).read())
-    return folder
+    return unpacked(FOLDER, tmp_path_factory.mktemp("released"))
 
 
 def check(model, facts, kernels=True):

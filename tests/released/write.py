@@ -108,6 +108,15 @@ def write_archive(folder, target):
             archive.addfile(entry, io.BytesIO(path.read_bytes()))
 
 
+def unpacked(source, folder):
+    """`folder`, with what `write_archive` put in `source`."""
+    with tarfile.open(source / "models.tar.xz") as archive:
+        for entry in archive:
+            (folder / entry.name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / entry.name).write_bytes(archive.extractfile(entry).read())
+    return folder
+
+
 def write_job(folder):
     for suffix in (".npz", ".npy", ".mtx", ".smtx"):
         Mask(cases.keep(96, 128, share=40)).save(FOLDER / f"mask{suffix}")

@@ -30,6 +30,7 @@ SIGNATURE = Signature(
     "mode x y bias values scratch rows threads worker_size first outs",
     "bits:uint8 bits_stride starts:int64 ins scales_at ahead",
 )
+"""`scales_at` is the address of the scales, less that of the values."""
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,14 @@ One binary serves every shape and number of rows, since a model that is tuned on
 quick on a long prompt. Up to `few` rows go through `dots_kernel.py`, at the speed of memory. More go through
 `tiles_kernel.py`, or with `many="torch"` through torch's own product on strips that the kernel makes dense,
 which is how AMX is reached. For int8, x is rounded too, with a scale for each 64 inputs of each row.
+Inputs that no weight reads are zeroed before that, so that they set no scale.
 """
 
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
@@ -17,8 +19,9 @@ from torch.nn.functional import linear
 from sparta_tune.backends import Source, Work
 from sparta_tune.backends.cpu import Cpu, scratch, tir_source
 from sparta_tune.families import Config, Empty, Family, Plan
+from sparta_tune.masks import BitmapMask
 from sparta_tune.ops import Operands, Problem
-from sparta_tune.ops.bitmap import STORAGES, mask_of, quantised, scaled, scales_at
+from sparta_tune.ops.bitmap import STORAGES, Stored, mask_of, quantised, scaled
 from sparta_tune.torch_internals import read_address
 
 from .engine import (
@@ -107,18 +110,22 @@ class InPlace(Family[Cpu]):
             bits_stride=0 if mask.is_full else mask.bits.shape[1],
             starts=mask.indptr,
             ins=ins,
-            scales_at=scales_at(mask),
             ahead=config["ahead"] // STORAGES[engine.storage].itemsize,
         )
 
-        def multiply(mode: int, stored: Tensor, x: Tensor, bias: Tensor | None, y: Tensor, rows: int) -> None:
+        unread = _unread(mask) if engine.words == "bytes" else None
+
+        def multiply(
+            mode: int, values: int, scales_at: int, x: Tensor, bias: Tensor | None, y: Tensor, rows: int
+        ) -> None:
             threads = torch.get_num_threads()
             call(
                 mode=mode,
                 x=read_address(x),
                 y=y.data_ptr(),
                 bias=0 if bias is None else read_address(bias),
-                values=read_address(stored),
+                values=values,
+                scales_at=scales_at,
                 scratch=scratch(threads * worker_size + (TILE_ROWS * row_bytes if mode == TILES else 0)),
                 rows=rows,
                 threads=threads,
@@ -126,26 +133,40 @@ class InPlace(Family[Cpu]):
                 outs=outs,
             )
 
-        def run(empty: Empty, stored: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
+        def run(empty: Empty, stored: Stored, x: Tensor, bias: Tensor | None) -> Tensor:
+            if isinstance(stored, tuple):
+                values = read_address(stored[0])
+                scales_at = read_address(stored[1]) - values
+                x = x if unread is None else x.index_fill(-1, unread, 0)
+            else:
+                values, scales_at = read_address(stored), 0
             y, rows = empty((*x.shape[:-1], outs), dtype=dtype, device=_CPU), x.numel() // ins
             if rows <= few:
-                multiply(DOTS, stored, x, bias, y, rows)
+                multiply(DOTS, values, scales_at, x, bias, y, rows)
             elif by_torch:
-                _by_torch(call, read_address(stored), worker_size, x, bias, y)
+                _by_torch(call, values, worker_size, x, bias, y)
             else:
                 passes = x.view(rows, ins).split(TILE_ROWS), y.view(rows, outs).split(TILE_ROWS)
                 for part, result in zip(*passes, strict=True):
-                    multiply(TILES, stored, part, bias, result, len(part))
+                    multiply(TILES, values, scales_at, part, bias, result, len(part))
             return y
 
         return Plan(run, any_rank=True)
 
     def reference(self, problem: Problem, config: Config, operands: Operands) -> tuple[Tensor, ...]:
         stored, x, bias = operands
-        if stored.dtype is torch.int8:
+        if isinstance(stored, tuple):
+            unread = _unread(mask_of(problem))
+            x = x if unread is None else x.index_fill(-1, unread, 0)
             levels, scales = quantised(x, X_GROUP)
             x = scaled(levels, scales.double(), X_GROUP)
         return super().reference(problem, config, (stored, x, bias))
+
+
+def _unread(mask: BitmapMask) -> Tensor | None:
+    """The inputs whose weights are all pruned, if there are any."""
+    read = np.unpackbits(np.bitwise_or.reduce(mask.bits), count=mask.shape[1], bitorder="little")
+    return None if read.all() else torch.from_numpy(np.flatnonzero(read == 0))
 
 
 def _by_torch(
@@ -154,7 +175,7 @@ def _by_torch(
     ins, outs, threads = x.shape[-1], y.shape[-1], torch.get_num_threads()
     step = min(outs, max(64, _STRIP // ins // 64 * 64))
     strip = torch.empty(step, -(-ins // X_GROUP) * X_GROUP, dtype=x.dtype, device=_CPU)
-    unused = {"x": 0, "bias": 0, "rows": 0, "scratch": scratch(threads * worker_size)}
+    unused = {"x": 0, "bias": 0, "rows": 0, "scales_at": 0, "scratch": scratch(threads * worker_size)}
     for start in range(0, outs, step):
         count = min(step, outs - start)
         call(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sparta_tune.ops.bitmap import GROUP, LARGEST_LEVEL, STORAGES
+from sparta_tune.ops.bitmap import GROUP, LARGEST_LEVEL, LEAST_PEAK, STORAGES
 
 from ..spmm.int8.dot_kernel import dot, dot_ir
 from ..tir.builder import (
@@ -252,7 +252,7 @@ class Staged:
         integers = f"int32x{X_GROUP}"
         sizes = T.reinterpret(integers, values) & broadcast(T.int32(0x7FFFFFFF), X_GROUP)
         largest = T.call_llvm_pure_intrin("int32", "llvm.vector.reduce.smax", sizes)
-        largest, least = let(T.reinterpret("float32", largest), "largest"), T.float32(2.0**-100)
+        largest, least = let(T.reinterpret("float32", largest), "largest"), T.float32(LEAST_PEAK)
         inverse = let(T.float32(LARGEST_LEVEL) / T.Select(largest < least, least, largest))
         levels = let(T.call_llvm_pure_intrin(integers, "llvm.lrint", values * broadcast(inverse, X_GROUP)))
         total = T.call_llvm_pure_intrin("int32", "llvm.vector.reduce.add", levels)
