@@ -24,8 +24,15 @@ class Stored(NamedTuple):
 def tensors(path: Path) -> dict[str, Stored]:
     """Those of a model's folder, an index of shards or one file, by name. Only the headers are read now."""
     stored: dict[str, Stored] = {}
-    for file in checkpoint_files(path):
-        stored |= _safetensors(file) if file.suffix.lower() == ".safetensors" else _torch_file(file)
+    for file, promised in checkpoint_files(path).items():
+        own = _safetensors(file) if file.suffix.lower() == ".safetensors" else _torch_file(file)
+        if absent := promised - own.keys():
+            raise ValueError(f"{file} lacks {min(absent)}, which the index says that it holds")
+        if not promised and (twice := own.keys() & stored.keys()):
+            raise ValueError(
+                f"{min(twice)} is in {file.name} and in another file, and no index says which counts"
+            )
+        stored |= own
     return stored
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,16 @@ _USUAL = (
 )
 """In order of precedence. A variant's name, such as fp16, goes before the last suffix."""
 _OTHERS = ("*.safetensors.index.json", "*.safetensors", "*.bin.index.json", "pytorch_model*.bin")
-_SHARD = re.compile(r"-\d+-of-\d+$")
+_SHARD = re.compile(r"-\d+-of-(\d+)$")
 
 
-def checkpoint_files(path: Path) -> list[Path]:
-    """The files that hold the tensors of a model's folder, of an index of shards, or of a single file."""
-    if path.is_dir():
-        return [file for each in _in_folder(path) for file in _shards(each)]
-    return _shards(path)
+def checkpoint_files(path: Path) -> dict[Path, set[str]]:
+    """The files that hold the tensors of a model's folder, of an index of shards, or of a single file.
+
+    Each comes with the names of the tensors that an index says it has.
+    """
+    found = _in_folder(path) if path.is_dir() else [path]
+    return {file: names for each in found for file, names in _shards(each).items()}
 
 
 def _in_folder(folder: Path) -> list[Path]:
@@ -35,8 +38,21 @@ def _in_folder(folder: Path) -> list[Path]:
             return [found]
         raise ValueError(f"the folder {str(folder)!r} holds an adapter: give the folder of its base, {base}")
     if others := next(filter(None, (sorted(folder.glob(pattern)) for pattern in _OTHERS)), None):
+        _require_every_shard(others)
         return others
     raise ValueError(f"the folder {str(folder)!r} holds no checkpoint: expected {' or '.join(_OTHERS)}")
+
+
+def _require_every_shard(files: list[Path]) -> None:
+    """With no index, as when saving was cut short, only their names tell how many there were."""
+    sets = Counter(
+        (file.stem[: found.start()], int(found[1])) for file in files if (found := _SHARD.search(file.stem))
+    )
+    for (stem, wanted), count in sets.items():
+        if count < wanted:
+            raise ValueError(
+                f"the folder {str(files[0].parent)!r} holds {count} of the {wanted} shards of {stem}"
+            )
 
 
 def _usual(folder: Path) -> Path | None:
@@ -63,14 +79,15 @@ def _field(path: Path, name: str) -> str | None:
     return value if isinstance(value, str) else None
 
 
-def _shards(path: Path) -> list[Path]:
+def _shards(path: Path) -> dict[Path, set[str]]:
     if path.suffix.lower() != ".json":
-        return [path]
+        return {path: set()}
+    shards: dict[Path, set[str]] = {}
     try:
-        names = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
-        shards = [path.parent / name for name in names]
+        for name, file in json.loads(path.read_bytes())["weight_map"].items():
+            shards.setdefault(path.parent / file, set()).add(name)
     except (ValueError, KeyError, TypeError, AttributeError):
         raise ValueError(f"{path} is not an index of shards: expected JSON with a weight_map") from None
     if missing := [shard for shard in shards if not shard.is_file()]:
         raise ValueError(f"{path} names the shard {missing[0].name}, which is missing")
-    return shards
+    return dict(sorted(shards.items()))

@@ -1,9 +1,10 @@
 """Putting `SparseAttention` into a Hugging Face encoder, through transformers' attention interface."""
 
 import contextlib
+import functools
 import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
 from sparta_tune.masks import Mask, MaskLike, as_mask
+from sparta_tune.model import saved_attention
 from sparta_tune.model.huggingface_inputs import guesses
 from sparta_tune.nn import SparseAttention
 
@@ -24,7 +26,8 @@ def use_sparse_attention(model: Any, mask: MaskLike) -> Any:
 
     `mask` is `(length, length)` or `(heads, length, length)`, and inputs must be padded to that length. The
     model's `attention_mask` still drops padding. `tune` then finds the new modules, and
-    `model.set_attn_implementation("sdpa")` switches them off.
+    `model.set_attn_implementation("sdpa")` switches them off. `save_pretrained` saves the patterns, and
+    `sparta_tune.from_pretrained` puts them back.
 
     The model runs once on a small input, and one that cannot be served raises `ValueError`, unchanged.
     """
@@ -50,7 +53,60 @@ def use_sparse_attention(model: Any, mask: MaskLike) -> Any:
         if earlier := layer._modules.get("sparse_attention"):
             module.operator.start_from(earlier.operator)
         layer.sparse_attention = module.train(layer.training)
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel) and _layers(part):
+            setattr(part.config, saved_attention.FIELD, True)
+            vars(part)["save_pretrained"] = functools.partial(_save_pretrained, part)
     return model
+
+
+def use_saved_patterns(model: Any, patterns: Mapping[str, Mask]) -> None:
+    """`patterns` are by the names of `_layers`."""
+    layers = _layers(model)
+    if odd := sorted(layers.keys() ^ patterns.keys()):
+        raise ValueError(
+            f"the saved patterns of sparse attention do not fit {type(model).__name__}: "
+            f"{odd[0]} is only in the {'model' if odd[0] in layers else 'checkpoint'}"
+        )
+    use_sparse_attention(model, first := next(iter(patterns.values())))
+    for name, pattern in patterns.items():
+        if pattern != first:
+            layers[name].sparse_attention.set_mask(pattern)
+
+
+def _layers(model: Any) -> dict[str, Any]:
+    """The attention layers, by names that are the same under any head."""
+    prefix = f"{model.base_model_prefix}."
+    return {
+        name.removeprefix(prefix): module for name, module in model.named_modules() if _uses_interface(module)
+    }
+
+
+def _save_pretrained(
+    model: Any,
+    save_directory: Any,
+    is_main_process: bool = True,
+    state_dict: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """With the patterns that the model runs now, which are none once it has been switched off."""
+    patterns = {
+        name: layer.sparse_attention.mask
+        for name, layer in _layers(model).items()
+        if getattr(layer, "config", model.config)._attn_implementation == IMPLEMENTATION
+    }
+    numbers, tensors = saved_attention.written(patterns)
+    with contextlib.ExitStack() as undo:
+        for module in model.modules():
+            if saved_attention.FIELD in (fields := getattr(getattr(module, "config", 0), "__dict__", {})):
+                undo.callback(fields.__setitem__, saved_attention.FIELD, fields.pop(saved_attention.FIELD))
+        if patterns:
+            setattr(model.config, saved_attention.FIELD, numbers)
+            state_dict = {**(model.state_dict() if state_dict is None else state_dict), **tensors}
+        return type(model).save_pretrained(
+            model, save_directory, is_main_process, state_dict, *args, **kwargs
+        )
 
 
 class EncoderAttention(SparseAttention):

@@ -4,6 +4,7 @@ Transformers does the loading, with its own renaming and tying of tensors. It is
 matrix, which takes next to no memory, and each is then exchanged for its tensor or its compressed layer.
 """
 
+import contextlib
 import copy
 import os
 from pathlib import Path
@@ -15,13 +16,22 @@ from torch import Tensor, nn
 from sparta_tune import checkpoints
 from sparta_tune.backends.cpu import release_freed_memory
 from sparta_tune.checkpoints import Compressed, Entry
-from sparta_tune.model import compression
+from sparta_tune.model import compression, huggingface, saved_attention
 from sparta_tune.model.compact import require_layout, warn_of_left
+from sparta_tune.model.completeness import require_whole
 from sparta_tune.model.precision import Precision, Precisions
 from sparta_tune.sparsify.layers import is_conv1d
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
-_REFUSED = ("device_map", "gguf_file", "output_loading_info", "quantization_config", "state_dict", "variant")
+_REFUSED = (
+    "adapter_kwargs",
+    "device_map",
+    "gguf_file",
+    "output_loading_info",
+    "quantization_config",
+    "state_dict",
+    "variant",
+)
 _FORMATS = (
     None,
     "dense",
@@ -47,24 +57,31 @@ def from_pretrained(
     keep the form that they were saved in, and the bitmask checkpoints of compressed-tensors. The model is on
     the CPU. `precision` and `layout` are `compress`'s.
     """
-    from transformers import GenerationConfig
-
     precisions = Precisions(precision)
     require_layout(layout, bool(precisions))
     if refused := [name for name in _REFUSED if kwargs.pop(name, None)]:
         raise ValueError(f"sparta_tune.from_pretrained does not take {refused[0]}; it loads onto the CPU")
     folder = _folder(name_or_folder, kwargs)
+    if (folder / "adapter_config.json").is_file():
+        raise ValueError(
+            f"{os.fspath(name_or_folder)!r} holds an adapter, which from_pretrained does not apply: load "
+            "the base from a folder without it, then call peft.PeftModel.from_pretrained(model, adapter)"
+        )
     entries = checkpoints.entries(folder)
     config, options = _config(folder, kwargs, entries)
+    patterns = saved_attention.taken(config, entries)
     skeleton = _skeleton(auto_class, config, kwargs.get("trust_remote_code"))
     precisions.require_matches(
         [name for name, module in skeleton.named_modules() if compression.is_linear(module)]
     )
-    if (folder / "generation_config.json").is_file():
-        options.setdefault("generation_config", GenerationConfig.from_pretrained(folder))
+    if skeleton.can_generate() and not options.get("generation_config"):
+        options["generation_config"] = _generation_config(folder)
     with torch.no_grad():
-        model, places = _loaded(skeleton, entries, options)
+        model, places, new = _loaded(skeleton, entries, options)
         compressor = compression.Compressor(model, layout, precisions)
+        for name, module in model.named_modules():
+            if f"{name}.weight" in new and compression.is_linear(module):
+                compressor.leave(module, "it is not in the checkpoint, and has yet to be trained")
         # The largest first, while there is the most room for it.
         for (module, attribute), name in sorted(places.items(), key=lambda item: -getattr(*item[0]).numel()):
             _fill(compressor, module, attribute, name, entries[name].read())
@@ -72,6 +89,8 @@ def from_pretrained(
         compressor.add_the_rest()
     compression.swap(model, compressor.swaps)
     warn_of_left("from_pretrained", compressor.left)
+    if patterns:
+        huggingface.use_saved_patterns(model, patterns)
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_folder)
     return model
 
@@ -116,6 +135,17 @@ def _config(folder: Path, kwargs: dict[str, Any], entries: dict[str, Entry]) -> 
     return config, options
 
 
+def _generation_config(folder: Path) -> Any:
+    """As in transformers, the model's config stands in for a file that is absent or unreadable."""
+    from transformers import GenerationConfig
+
+    with contextlib.suppress(OSError):
+        return GenerationConfig.from_pretrained(folder)
+    with contextlib.suppress(OSError):
+        return GenerationConfig.from_pretrained(folder, "config.json", _from_model_config=True)
+    return None
+
+
 def _require_readable(name: str, described: dict[str, Any], entries: dict[str, Entry]) -> None:
     if described.get("transform_config"):
         raise ValueError(
@@ -150,7 +180,10 @@ Places = dict[tuple[nn.Module, str], str]
 """The entry that each module's parameter is still to get."""
 
 
-def _loaded(skeleton: Any, entries: dict[str, Entry], options: dict[str, Any]) -> tuple[Any, Places]:
+def _loaded(
+    skeleton: Any, entries: dict[str, Entry], options: dict[str, Any]
+) -> tuple[Any, Places, set[str]]:
+    """The model with its stand-ins, and the names of the parameters that transformers has made anew."""
     config, ties = skeleton.config, skeleton.all_tied_weights_keys
     known = dict(skeleton.named_parameters(remove_duplicate=False))
     own = {name: _own_name(name, known, skeleton.base_model_prefix) for name in entries}
@@ -175,7 +208,7 @@ def _loaded(skeleton: Any, entries: dict[str, Entry], options: dict[str, Any]) -
             output_loading_info=True,
             **options,
         )
-        _require_whole(notes["missing_keys"], notes["unexpected_keys"])
+        require_whole(model, notes["missing_keys"], notes["unexpected_keys"])
         names = {_view(state[name]): name for name in later}
         places = {
             (module, attribute): names[_view(parameter)]
@@ -186,9 +219,8 @@ def _loaded(skeleton: Any, entries: dict[str, Entry], options: dict[str, Any]) -
         # What did not arrive as it was, transformers has converted, or has no use for: it gets the real one.
         converted = later - set(places.values()) - set(notes["unexpected_keys"])
         if not converted:
-            return model, places | {
-                (model.get_submodule(own[n].rpartition(".")[0]), "weight"): n for n in heads
-            }
+            places |= {(model.get_submodule(own[n].rpartition(".")[0]), "weight"): n for n in heads}
+            return model, places, {*notes["missing_keys"], *(name for name, *_ in notes["mismatched_keys"])}
         del model, places
         state |= {name: _owned(entries[name].read(), None, name) for name in converted}
         later -= converted
@@ -217,16 +249,6 @@ def _owned(tensor: Tensor | Compressed, dtype: torch.dtype | None, name: str = "
             f"{name or 'a tied weight'} is a compressed layer's, and the model has no such layer"
         )
     return tensor.to(dtype if tensor.dim() == 2 and tensor.is_floating_point() else None, copy=True)
-
-
-def _require_whole(missing: set[str], unexpected: set[str]) -> None:
-    """Transformers would fill a layer whose tensors it does not know with random weights."""
-    layers = {name.removesuffix("weight") for name in missing if name.endswith(".weight")}
-    for name in sorted(unexpected):
-        if any(name.startswith(layer) or layer.endswith(f".{name.rpartition('.')[0]}.") for layer in layers):
-            raise ValueError(
-                f"{name} is part of a layout that sparta_tune does not read, or of a damaged one"
-            )
 
 
 def _fill(
