@@ -15,6 +15,7 @@ from sparta_tune.model.precision import Precision, Precisions, lowered
 from sparta_tune.model.report import LayerReport
 from sparta_tune.model.sample import Sample
 from sparta_tune.model.weight_reads import read_by_parents, read_in_a_run
+from sparta_tune.nn import BitmapLinear
 from sparta_tune.ops import Problem, all_ops
 from sparta_tune.runtime.dispatch import Slot, allows_tf32
 from sparta_tune.runtime.layer import Layer
@@ -128,14 +129,13 @@ class Survey:
 
     @property
     def weight_bytes(self) -> int:
-        """Int8 levels are parameters that their layer does not register."""
-        weights = (
-            value for m in self.model.modules() for value in (*m._parameters.values(), *vars(m).values())
-        )
-        return sum(
-            weight.numel() * weight.element_size()
-            for weight in {w for w in weights if isinstance(w, nn.Parameter)}
-        )
+        """Int8 levels are not among the parameters."""
+        levels = [
+            site.weight
+            for site in self.sites
+            if isinstance(site.module, BitmapLinear) and site.module.scales is not None
+        ]
+        return sum(weight.numel() * weight.element_size() for weight in (*self.model.parameters(), *levels))
 
     @property
     def chosen_precisions(self) -> dict[str, str | None]:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Self, cast
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from sparta_tune.masks import BitmapMask, MaskLike
 from sparta_tune.nn import bitmap_state
 from sparta_tune.nn.compressed import CompressedLinear, check_bias, resize
-from sparta_tune.nn.linear import weight_mask_of
+from sparta_tune.nn.linear import weight_and_bias, weight_mask_of
 from sparta_tune.ops import PRECISIONS, bitmap
 from sparta_tune.runtime.linear import Linear
 from sparta_tune.runtime.storage import Bitmap
@@ -18,6 +19,14 @@ from sparta_tune.runtime.tensors import has_memory
 from sparta_tune.runtime.weight import SparseWeight
 
 _INT8_KEYS = ("weight", "scales")
+
+
+@dataclass(eq=False)
+class _Int8:
+    """Out of sight of code that goes through a module's tensors, or copies them."""
+
+    weight: Tensor
+    scales: Tensor
 
 
 class BitmapLinear(CompressedLinear, nn.Linear):
@@ -34,8 +43,8 @@ class BitmapLinear(CompressedLinear, nn.Linear):
     """
 
     pattern_keys = bitmap_state.PATTERN_KEYS
-    scales: Tensor | None
     _like_input: Tensor
+    _int8: _Int8 | None = None
     _stand_in: Linear | None = None
     """For other scales than the operator's, as under `functional_call`. A backward pass keeps it."""
 
@@ -86,17 +95,17 @@ class BitmapLinear(CompressedLinear, nn.Linear):
             check_bias(bias, self.out_features)
             bias = bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias.detach().clone())
         if isinstance(stored, tuple):
-            self._hold_int8(*stored)
+            self._int8 = _Int8(*stored)
         else:
-            self.weight, self.scales = nn.Parameter(stored), None
+            self.weight = nn.Parameter(stored)
         self.register_parameter("bias", bias)
         self.register_buffer("_like_input", self.weight.new_empty(0, dtype=dtype), persistent=False)
         self.operator = self._operator(mask)
         self._identify()
 
-    def _hold_int8(self, *tensors: Tensor) -> None:
-        for key, tensor in zip(_INT8_KEYS, tensors, strict=True):
-            vars(self)[key] = tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, False)
+    @property
+    def scales(self) -> Tensor | None:
+        return self._int8.scales if self._int8 else None
 
     @property
     def mask(self) -> BitmapMask:
@@ -107,7 +116,11 @@ class BitmapLinear(CompressedLinear, nn.Linear):
         return self._like_input.dtype
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = self._operands()
+        if (int8 := self._int8) and "bias" in self._parameters:
+            weight, bias = int8.weight, self._parameters["bias"]
+        else:
+            weight, bias = weight_and_bias(self)
+        self._require_own(weight)
         return (self._stand_in or self.operator).call(input, weight, bias)
 
     def _matrix(self) -> Tensor:
@@ -122,9 +135,12 @@ class BitmapLinear(CompressedLinear, nn.Linear):
             f"{super().extra_repr()}, nnz={self.nnz}, storage={str(self.weight.dtype).removeprefix('torch.')}"
         )
 
+    def __getattr__(self, name: str) -> Any:
+        return self._int8.weight if name == "weight" and self._int8 else super().__getattr__(name)
+
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _INT8_KEYS and vars(self).get("scales") is not None:
-            vars(self)[name] = value
+        if self._int8 and name in _INT8_KEYS:
+            setattr(self._int8, name, value)
             if name == "scales":
                 is_own = value is cast(Bitmap, self.operator.weight.storage).scales
                 self._stand_in = None if is_own else self._operator(self.mask)
@@ -137,8 +153,8 @@ class BitmapLinear(CompressedLinear, nn.Linear):
             found = fn(tensor)
             return found if found.dtype is tensor.dtype else tensor.to(found.device)
 
-        if self.scales is not None:
-            self._hold_int8(moved(self.weight), moved(self.scales))
+        if self._int8:
+            self._int8 = _Int8(moved(self._int8.weight), moved(self._int8.scales))
         super()._apply(fn, recurse)
         self._follow(self.mask)
         return self
@@ -165,11 +181,11 @@ class BitmapLinear(CompressedLinear, nn.Linear):
         return hashlib.sha256(self.mask.digest.encode() + self.scales.cpu().numpy().tobytes()).hexdigest()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "scales" in state:
-            return super().__setstate__(state)
-        vars(self).update(state, scales=None)  # of format 2, with the scales in the weight
-        if self.weight.dtype is torch.int8:
-            self._hold_int8(*bitmap_state.split(self.mask, self.weight.detach()))
+        vars(self).update(state)
+        if (
+            joined := self._parameters.get("weight")
+        ) is not None and joined.dtype is torch.int8:  # of format 2
+            self._int8 = _Int8(*bitmap_state.split(self.mask, joined.detach()))
             del self._parameters["weight"]
             slot, self.operator = self.operator.slot, self._operator(self.mask)
             self.operator.slot = slot
@@ -180,7 +196,7 @@ class BitmapLinear(CompressedLinear, nn.Linear):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         for key in _INT8_KEYS * (self.scales is not None):
-            destination[prefix + key] = vars(self)[key] if keep_vars else vars(self)[key].detach()
+            destination[prefix + key] = getattr(self, key) if keep_vars else getattr(self, key).detach()
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
@@ -206,10 +222,10 @@ class BitmapLinear(CompressedLinear, nn.Linear):
             if saved.shape != (weight := self.weight).shape:
                 resize(weight, bitmap.new_values(mask, weight.dtype, weight.device))
             if isinstance(stored, tuple) and metadata.get("assign_to_params_buffers"):
-                self._hold_int8(*stored)
+                self._int8 = _Int8(*stored)
             elif isinstance(stored, tuple):
                 for key, tensor in zip(_INT8_KEYS, stored, strict=True):
-                    vars(self)[key].copy_(tensor)
+                    getattr(self, key).copy_(tensor)
         else:
             missing += keys
         others = {key: value for key, value in state.items() if key not in keys}

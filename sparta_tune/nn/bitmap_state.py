@@ -24,13 +24,13 @@ _FORMAT = 2
 
 
 def pattern_tensors(mask: BitmapMask, input_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    bits = torch.tensor(mask.bitmap[: 0 if mask.is_full else None], device="cpu")
-    header = [_FORMAT, *mask.shape, INPUTS.index(input_dtype), _checksum(bits)]
-    return torch.tensor(header, device="cpu"), bits
+    bits = mask.bitmap[: 0 if mask.is_full else None]
+    header = [_FORMAT, *mask.shape, INPUTS.index(input_dtype), _checksum(mask)]
+    return torch.tensor(header, device="cpu"), torch.tensor(bits, device="cpu")
 
 
-def _checksum(bits: Tensor) -> int:
-    return zlib.crc32(np.ascontiguousarray(bits.cpu().numpy()).reshape(-1).data)
+def _checksum(mask: BitmapMask) -> int:
+    return 0 if mask.is_full else zlib.crc32(np.ascontiguousarray(mask.bitmap).data)
 
 
 def read(
@@ -61,7 +61,7 @@ def read(
     is_joined = is_first and values.dtype is torch.int8
     if values.shape != (length := _joined_length(mask) if is_joined else bitmap.stored_length(mask),):
         raise ValueError(f"{prefix}weight has shape {tuple(values.shape)}, but its bitmap needs ({length},)")
-    if not is_first and fields[4] != _checksum(bits):
+    if not is_first and fields[4] != _checksum(mask):
         raise ValueError(f"{prefix}bitmap is damaged: its checksum is not the one in its header")
     check_saved_bias(state.get(prefix + "bias"), shape[0], has_bias)
     if values.dtype is not torch.int8:

@@ -27,6 +27,7 @@ class CompressedLinear(nn.Module, ABC):
     """What a state_dict holds besides the values and the bias."""
     operator: Linear
     weight: Tensor
+    _version_seen: int
 
     @abstractmethod
     def _pattern(self) -> tuple[Tensor, ...]:
@@ -45,22 +46,25 @@ class CompressedLinear(nn.Module, ABC):
         return self.mask.nnz
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = self._operands()
+        weight, bias = weight_and_bias(self)
+        self._require_own(weight)
         return self.operator.call(input, weight, bias)
 
-    def _operands(self) -> tuple[Any, Any]:
-        own = self.__dict__
-        weight, bias = weight_and_bias(self)
+    def _require_own(self, weight: Any) -> None:
         if is_compiling():
-            return weight, bias
-        if getattr(weight, _OWNER, own["_owner"]) != own["_owner"]:
-            raise self._refusal("the weight")
-        if (fingerprint := own["_buffers"]["_fingerprint"]) is not own["_checked"]:
+            return
+        if (owner := getattr(weight, _OWNER, None)) != self._owner:
+            if owner is not None:
+                raise self._refusal("the weight")
+            if "weight" in getattr(self, "parametrizations", ()):
+                raise self._no_matrix("parametrize")
+        fingerprint = self._buffers["_fingerprint"]
+        assert fingerprint is not None
+        if fingerprint is not self._checked:
             if not self._is_own(fingerprint):
                 raise self._refusal("the buffers")
-        elif own["training"] and not own["_ranks_agree"]:
-            self._compare_ranks(fingerprint)
-        return weight, bias
+        elif not self._ranks_agree and (self.training or fingerprint._version != self._version_seen):
+            self._require_unchanged(fingerprint)
 
     def _refusal(self, what: str) -> ValueError:
         return ValueError(
@@ -73,15 +77,21 @@ class CompressedLinear(nn.Module, ABC):
         found = torch.func.debug_unwrap(fingerprint).reshape(-1, len(self._code)).tolist()
         return all([int(value) // _STEP for value in row] == self._code for row in found)
 
-    def _compare_ranks(self, fingerprint: Tensor) -> None:
-        """DistributedDataParallel copies parameters and buffers from rank 0, but cannot copy a pattern."""
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            if not self._is_own(fingerprint):
-                raise RuntimeError(
-                    f"this {type(self).__name__} has rank 0's values but another pattern; "
-                    "load one checkpoint on every rank before wrapping the model in DistributedDataParallel"
-                )
-            self._ranks_agree = not fingerprint.is_inference() and fingerprint._version > 0
+    def _require_unchanged(self, fingerprint: Tensor) -> None:
+        """DistributedDataParallel and AveragedModel copy parameters and buffers, but never a pattern."""
+        has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if not has_ranks and fingerprint._version == self._version_seen:
+            return
+        if self._is_own(fingerprint):
+            self._version_seen = fingerprint._version
+            self._ranks_agree = has_ranks and self._version_seen > 0  # or each step would wait for a GPU
+        elif has_ranks:
+            raise RuntimeError(
+                f"this {type(self).__name__} has rank 0's values but another pattern; "
+                "load one checkpoint on every rank before wrapping the model in DistributedDataParallel"
+            )
+        else:
+            raise self._refusal("the buffers")
 
     def _identify(self) -> None:
         """The last step of making or loading one."""
@@ -93,7 +103,7 @@ class CompressedLinear(nn.Module, ABC):
             values = [_STEP * part + _STEP // 2 for part in self._code]
             self._checked = torch.tensor(values, device=self.weight.device)
         self.register_buffer("_fingerprint", self._checked, persistent=False)
-        self._ranks_agree = False
+        self._ranks_agree, self._version_seen = False, 0
         setattr(self.weight, _OWNER, self._owner)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -118,12 +128,18 @@ class CompressedLinear(nn.Module, ABC):
         super().__setattr__(name, value)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """The first step of torch's pruning. Its older spectral norm has taken the weight out by then."""
         if name == "weight_orig":
-            raise ValueError(
-                f"a {type(self).__name__}'s weight is the vector of its kept values, which torch cannot "
-                "prune as a matrix: prune before compress(), or prune the layer's to_linear()"
-            )
+            if not hasattr(self, "weight"):
+                self._parameters["weight"] = param
+            raise self._no_matrix("prune")
         super().register_parameter(name, param)
+
+    def _no_matrix(self, verb: str) -> ValueError:
+        return ValueError(
+            f"a {type(self).__name__}'s weight is the vector of its kept values, and no matrix: "
+            f"{verb} before compress(), or {verb} the layer's to_linear()"
+        )
 
     @abstractmethod
     def _matrix(self) -> Tensor:

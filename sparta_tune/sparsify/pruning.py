@@ -182,9 +182,7 @@ def _targets(
             fields = {name: "weight"}
         parameters = dict(module.named_parameters(recurse=False, remove_duplicate=False))
         for key, field in fields.items():
-            weight = parameters.get(field, vars(module).get(field))  # int8 levels are no parameter
-            is_flat = weight is not None and not nn.parameter.is_lazy(weight) and weight.ndim == 1
-            if isinstance(module, nn.Linear) and is_flat:
+            if isinstance(module, nn.Linear) and hasattr(module, "to_linear"):  # a BitmapLinear
                 raise ValueError(f"layer {name!r} is compressed: prune first, or prune its to_linear()")
             if field not in parameters:
                 raise ValueError(

@@ -94,6 +94,9 @@ def test_int8_kernels_run_with_no_precision_given_to_tune(tmp_path, monkeypatch)
     dense_model("gpt2").save_pretrained(tmp_path)
     model = sparta_tune.from_pretrained(AUTO, tmp_path, precision="int8")
     untuned = logits(model)
+    assert Survey(model, IDS, None, (), False).weight_bytes > 0.8 * sum(
+        tensor.nbytes for tensor in model.state_dict().values()
+    )
     seed(model, IDS)
     monkeypatch.setattr(baseline, "cache_bytes", lambda: 1)  # as for a model too large to hold dense
     monkeypatch.setattr(BitmapLinear, "to_linear", None)

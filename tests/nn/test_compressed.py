@@ -91,13 +91,35 @@ def test_the_average_of_an_unchanged_layer_is_that_layer(kind, use_buffers, deca
 
 
 @each_kind
-def test_torchs_pruning_is_refused_and_changes_nothing(kind):
+def test_tools_for_a_matrix_are_refused(kind):
     layer, dense = layer_of(kind)
     with pytest.raises(ValueError, match="prune the layer's to_linear"):
         prune.l1_unstructured(layer, "weight", 0.5)
     with pytest.raises(ValueError, match="prune the layer's to_linear"):
         prune.global_unstructured([(layer, "weight")], prune.L1Unstructured, amount=0.5)
+    with pytest.raises((ValueError, KeyError), match="weight"):
+        nn.utils.spectral_norm(layer)
     close(layer(X), dense(X))
+    with pytest.raises(ValueError, match="weight"):
+        nn.utils.parametrizations.spectral_norm(layer)(X)
+
+
+@each_kind
+def test_an_average_refuses_a_layer_that_has_loaded_another_pattern(kind):
+    layer, _ = layer_of(kind)
+    average = swa_utils.AveragedModel(layer).eval()
+    layer.load_state_dict(layer_of(kind, shift=kind != "int8")[0].state_dict())
+    average.update_parameters(layer)
+    with pytest.raises(ValueError, match="another pattern or other int8 values"):
+        average(X)
+
+
+@each_kind
+def test_export_and_gradients_of_a_functional_call(kind):
+    layer, dense = layer_of(kind)
+    close(torch.export.export(layer, (X,), strict=True).module()(X), dense(X))
+    state = layer.state_dict()
+    close(torch.func.grad(lambda x: functional_call(layer, state, x).sum())(X)[0], dense.weight.sum(0))
 
 
 def test_loops_over_parameters_and_casts_spare_int8_values():
