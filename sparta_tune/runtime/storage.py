@@ -1,8 +1,9 @@
 """How a layer's parameter holds its sparse weight."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from sparta_tune.backends.cpu import recycling_empty
 from sparta_tune.families import dense_family
 from sparta_tune.masks import BitmapMask, Mask
 from sparta_tune.ops import Problem, bitmap
+from sparta_tune.torch_internals import likeness_test
 
 _GATHER_BELOW = 16
 """Rows times density, below which gathering from the input costs less than building the dense weight."""
@@ -113,15 +115,23 @@ class Bitmap(Storage):
     """Those of int8 levels. Like the pattern, they are the layer's own, and no call passes them in."""
     scales_shape: tuple[int, ...] = field(default=(), compare=False, repr=False)
     in_place: ClassVar[bool] = True
+    _is_like: Callable[..., bool] | None = field(default=None, compare=False, repr=False, init=False)
+    """One quick test for levels and scales like the last that were readable."""
 
     def readable(self, tensor: Tensor) -> bitmap.Stored | None:
         """The weight, if a kernel may be given its addresses. `tensor` has the right shape."""
-        if not _lies_in_order(tensor, self.dtype):
-            return None
-        if (scales := self.scales) is None:
-            return tensor
-        fits = scales.shape == self.scales_shape and scales.device == tensor.device
-        return (tensor, scales) if fits and _lies_in_order(scales, torch.float32) else None
+        scales = self.scales
+        if scales is None:
+            return tensor if _is_in_order(tensor, self.dtype) and _is_backed(tensor) else None
+        if not (self._is_like and self._is_like(tensor, scales)):
+            fits = scales.shape == self.scales_shape and scales.device == tensor.device
+            if not (fits and _is_in_order(tensor, self.dtype) and _is_in_order(scales, torch.float32)):
+                return None
+            vars(self)["_is_like"] = likeness_test(tensor, scales)
+        return (tensor, scales) if _is_backed(tensor) and _is_backed(scales) else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_is_like"}
 
     def positions(self, mask: Mask, transposed: bool) -> np.ndarray | None:
         return mask.transposed_order() if transposed else np.arange(mask.nnz)
@@ -142,10 +152,11 @@ class Bitmap(Storage):
         return matrix if self.scales is None else bitmap.scaled(matrix, self.scales, bitmap.GROUP)
 
 
-def _lies_in_order(tensor: Tensor, dtype: torch.dtype) -> bool:
-    return (
-        tensor.dtype is dtype
-        and tensor.is_contiguous()
-        and not tensor.is_neg()
-        and tensor.untyped_storage().nbytes() >= tensor.nbytes + tensor.storage_offset() * tensor.itemsize
+def _is_in_order(tensor: Tensor, dtype: torch.dtype) -> bool:
+    return tensor.dtype is dtype and tensor.is_contiguous() and not tensor.is_neg()
+
+
+def _is_backed(tensor: Tensor) -> bool:
+    return bool(
+        tensor.untyped_storage().nbytes() >= tensor.nbytes + tensor.storage_offset() * tensor.itemsize
     )

@@ -140,7 +140,8 @@ class InPlace(Family[Cpu]):
                 x = x if unread is None else x.index_fill(-1, unread, 0)
             else:
                 values, scales_at = read_address(stored), 0
-            y, rows = empty((*x.shape[:-1], outs), dtype=dtype, device=_CPU), x.numel() // ins
+            *leading, _ = x.shape  # quicker than slicing a torch.Size
+            y, rows = empty((*leading, outs), dtype=dtype, device=_CPU), x.numel() // ins
             if rows <= few:
                 multiply(DOTS, values, scales_at, x, bias, y, rows)
             elif by_torch:
