@@ -268,7 +268,7 @@ class Traced:
             self._guards = output.build_guards(entry.__code__).guard_manager
         self.graph, self.inputs, self.code = backend.graph_module, backend.example_inputs, output.traced_code
         self._name, self._bytecode = backend.backend_id, output.bytecode
-        held = [(guard, guard.obj_weakref()) for guard in guards if guard.obj_weakref]
+        held = [(guard, guard.obj_weakref()) for guard in guards if callable(guard.obj_weakref)]
         self._compared = [thing for guard, thing in held if "ID_MATCH" in (guard.guard_types or ())]
         """Guards know these by their addresses, which must not pass to other objects."""
         self.read = [thing for _, thing in held]

@@ -17,6 +17,7 @@ from torch.compiler import is_compiling
 from sparta_tune.graph.region import Region
 from sparta_tune.graph.trace import Call, Trace, Untraceable, likeness
 from sparta_tune.runtime import dispatch
+from sparta_tune.runtime.attachment import Attachment, give_own_attachments
 from sparta_tune.runtime.saved import require_readable, versioned
 from sparta_tune.torch_internals import has_global_hooks, is_transformed, may_autocast
 
@@ -24,7 +25,6 @@ MOST_TRACES = 8
 IDLE_HOOKS = "transformers.utils.output_capturing"
 _HARMLESS_HOOKS = ("sparta_tune.nn.", IDLE_HOOKS)
 """The modules of hooks that keep no state of their own from call to call."""
-_KEY, _REPLICATE = "_sparta_tune_capture", "_replicate_for_data_parallel"
 _tracing = threading.Lock()
 
 
@@ -44,7 +44,7 @@ class _Failure(NamedTuple):
     kind: Hashable
 
 
-class Capture:
+class Capture(Attachment):
     """Stands in a module's `forward` attribute while it is attached."""
 
     __name__ = "forward"
@@ -73,19 +73,26 @@ class Capture:
         return self.__wrapped__.__code__
 
     def attach(self) -> None:
-        self.inner = vars(self.module).get("forward")
-        self._take_place()
-
-    def _take_place(self) -> None:
         own = vars(self.module)
-        own.update(forward=self, __getstate__=self._module_state)
-        own.setdefault(_REPLICATE, self._replica)
+        self.inner, own["forward"] = own.get("forward"), self
+        self.follow_copies()
 
     def detach(self) -> None:
-        own = vars(self.module)
-        if own.get("forward") is self:
-            self._leave(own)
-            own.update({"forward": self.inner} if self.inner else {})
+        if vars(self.module).get("forward") is self:
+            self._step_aside(self.module)
+
+    def move_to(self, replica: nn.Module) -> None:
+        if vars(replica).get("forward") is not self:  # another library has wrapped it
+            return self.leave(replica)
+        self._step_aside(replica)
+        give_own_attachments(replica)
+        capture = Capture(replica, self.name, self.is_for_inference)
+        capture.regions = dict(self.regions)
+        capture.attach()
+
+    def _step_aside(self, module: nn.Module) -> None:
+        self.leave(module)
+        vars(module).update({"forward": self.inner} if self.inner else {})
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
@@ -170,22 +177,6 @@ class Capture:
             warnings.warn(f"{name} runs unfused for this kind of call: {failure.why}", stacklevel=3)
         return found
 
-    def _module_state(self) -> Any:
-        """Without `forward`, which in a shallow copy would run this module. A deep copy puts its own back."""
-        state = dict(type(self.module).__getstate__(self.module))
-        self._leave(state)
-        return state | {_KEY: self}
-
-    def _replica(self) -> nn.Module:
-        """nn.DataParallel makes shallow copies too."""
-        replica: nn.Module = getattr(type(self.module), _REPLICATE)(self.module)
-        self._leave(vars(replica))
-        return replica
-
-    def _leave(self, attributes: dict[str, Any]) -> None:
-        for name in [name for name, value in attributes.items() if getattr(value, "__self__", value) is self]:
-            del attributes[name]
-
     def __getstate__(self) -> dict[str, Any]:
         own = {name: vars(self)[name] for name in ("module", "name", "inner", "is_for_inference")}
         return versioned(**own, regions=list(self.regions.values()))
@@ -194,7 +185,8 @@ class Capture:
         require_readable(state["format"])
         Capture.__init__(self, state["module"], state["name"], state.get("is_for_inference", False))
         self.inner, self.regions = state["inner"], {region.key: region for region in state["regions"]}
-        self._take_place()
+        if "is_for_inference" not in state:  # up to format 2
+            self.follow_copies()
 
 
 def _kind(value: Any) -> Any:

@@ -55,7 +55,7 @@ def with_exact_gradients(fast: Callable[..., Any], exact: Callable[..., Any], is
         if not torch.is_grad_enabled():
             return fast(*inputs)
         runs = itertools.chain([fast], itertools.repeat(exact))
-        options = {"use_reentrant": False, "preserve_rng_state": is_random, "determinism_check": "none"}
+        options: Any = {"use_reentrant": False, "preserve_rng_state": is_random, "determinism_check": "none"}
         return checkpoint(lambda *given: next(runs)(*given), *inputs, **options)
 
     return run

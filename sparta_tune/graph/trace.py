@@ -13,6 +13,7 @@ from sparta_tune.graph.region import Region
 from sparta_tune.graph.rewrite import Fused, rewrite
 from sparta_tune.graph.surroundings import Surroundings
 from sparta_tune.runtime import library
+from sparta_tune.runtime.dispatch import Slot
 from sparta_tune.runtime.tensors import is_ordinary
 from sparta_tune.torch_internals import Traced, grad_mode_setter
 
@@ -93,7 +94,7 @@ def _function(module: GraphModule) -> Callable[..., Any]:
         return GraphModule(module, graph).forward
     _follow_the_callers_grad_mode(graph)
     exact.output(exact.graph_copy(graph, {}))
-    slots = []
+    slots: list[Slot] = []
     for node in exact.nodes:
         if isinstance(fused := node.target, Fused):
             node.target, slots = fused.exactly, [*slots, fused.region.slot]

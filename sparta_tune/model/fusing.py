@@ -16,6 +16,7 @@ from sparta_tune.model.duel import duel
 from sparta_tune.model.preparing import Preparation
 from sparta_tune.model.survey import Survey, Task
 from sparta_tune.runtime.layer import Layer
+from sparta_tune.runtime.marks import settle
 from sparta_tune.store import Cache
 from sparta_tune.tuning import Tuner
 
@@ -71,6 +72,7 @@ def fusing(survey: Survey) -> Iterator[Fusion]:
         for capture in roots.captures:
             capture.detach()
         raise
+    settle()
     for capture in roots.captures:
         capture.tuning, capture.attempts = None, 0
     fusion.captures = [c for c in fusion.captures if vars(c.module).get("forward") is c]

@@ -7,18 +7,21 @@ class would clash with parametrizations. A module has one patch for life, since 
 
 import copy
 import types
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
-import torch
 from torch import nn
 
 from sparta_tune.masks import Mask
 from sparta_tune.model import pruning_tools
+from sparta_tune.nn import given_masks
+from sparta_tune.nn.given_masks import Readers
 from sparta_tune.nn.linear import weight_mask_of
+from sparta_tune.runtime.attachment import Attachment
 from sparta_tune.runtime.layer import Layer
 from sparta_tune.runtime.saved import require_readable, versioned
+from sparta_tune.runtime.weight import SparseWeight
 
 Operators = dict[str, Sequence[Layer]]
 """By the attribute that holds their weight."""
@@ -28,7 +31,7 @@ _LIBRARIES = (
     *("torch.nn.modules.linear", "torch.nn.modules.conv", "torch.nn.modules.activation"),
     "transformers.pytorch_utils",
 )
-_METHODS = ("set_mask", "_replicate_for_data_parallel")
+_CHECKPOINTS = ("_save_to_state_dict", "_load_from_state_dict")
 
 
 def patch_of(module: nn.Module) -> "Patch | None":
@@ -63,12 +66,13 @@ def _entry(module: nn.Module) -> str | None:
     return "forward" if "forward" not in own or "forward" in found else next(iter(found), None)
 
 
-class Patch(ABC):
+class Patch(Attachment):
     def __init__(self, module: nn.Module, name: str) -> None:
         self.module: Any = module
         self.name, self.is_on = name, False
         self.operators: dict[str, Any] = {}
         self.products: list[pruning_tools.RememberedProduct] = []
+        self.readers: dict[str, Readers] = {}
 
     @classmethod
     def of(cls, module: nn.Module, name: str) -> Self:
@@ -100,15 +104,14 @@ class Patch(ABC):
 
     def as_masked(self) -> Any:
         """The module for its class's own code, which must see each weight under its given mask."""
-        given = {name: found for name, found in self.operators.items() if found[0].weight.imposed}
+        given = [name for name in self.operators if self._weights(name)[0].imposed]
         if not given:
             return self.module
         view = object.__new__(type(self.module))
         vars(view).update(vars(self.module))
-        for name, found in given.items():
-            keep = torch.cat([one.weight.stored_mask.to_dense() for one in found])
+        for name in given:
             weight = getattr(self.module, name)
-            vars(view)[name] = weight.where(keep.to(weight.device), 0)
+            vars(view)[name] = weight.where(given_masks.kept(self._weights(name), weight.device), 0)
         return view
 
     def each(self) -> Iterator[tuple[str, Layer]]:
@@ -119,11 +122,10 @@ class Patch(ABC):
         module, own = self.module, vars(self.module)
         for product in self.products:
             product.detach()
-        for method in _METHODS:
-            if own.get(method) == getattr(self, method):
-                del own[method]
         module._load_state_dict_post_hooks.pop(_KEY, None)  # a model of format 1 has one
         own[_KEY], entry = self, _entry(module)
+        self.leave(module)
+        own[_KEY] = self
         self.operators, self.is_on = dict(operators or {}), operators is not None
         if not self.is_on:
             if entry == "forward":
@@ -135,23 +137,42 @@ class Patch(ABC):
             return
         if entry:
             own[entry] = self.forward
-        for method in _METHODS if self.operators else _METHODS[1:]:
-            own.setdefault(method, getattr(self, method))
+        self._add_methods()
         products = (pruning_tools.remembered_product(module, name, self.products) for name in self.operators)
         self.products = [product for product in products if product]
         for product in self.products:
             product.attach()
         self.follow_tools()
 
-    def _replicate_for_data_parallel(self) -> nn.Module:
-        """nn.DataParallel copies a module's attributes, which would leave `forward` on the first weights."""
-        replica: nn.Module = type(self.module)._replicate_for_data_parallel(self.module)
+    def move_to(self, replica: nn.Module) -> None:
         own, patch = vars(replica), copy.copy(self)
-        patch.module = replica
-        if own.get("forward") == self.forward:
-            own["forward"] = patch.forward
-        own[_KEY] = patch
-        return replica
+        patch.module, own[_KEY] = replica, patch
+        for name, value in list(own.items()):
+            if isinstance(value, types.MethodType) and value.__self__ is self:
+                own[name] = getattr(patch, value.__name__)
+
+    def _add_methods(self) -> None:
+        self.follow_copies()
+        is_given = any(operator.weight.imposed for _, operator in self.each())
+        for method in ("set_mask",) * bool(self.operators) + _CHECKPOINTS * is_given:
+            vars(self.module).setdefault(method, getattr(self, method))
+
+    def _weights(self, attribute: str) -> list[SparseWeight]:
+        return [operator.weight for operator in self.operators[attribute]]
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        type(self.module)._save_to_state_dict(self.module, state, prefix, keep_vars)
+        for name in () if keep_vars else self.operators:  # a tracer asks for the parameters themselves
+            tensor, readers = (
+                pruning_tools.effective_weight(self.module, name),
+                self.readers.get(name, Readers()),
+            )
+            given_masks.save(state, prefix + name, self._weights(name), tensor, readers)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        for name in self.operators:
+            given_masks.accept(state, prefix + name, self._weights(name))
+        type(self.module)._load_from_state_dict(self.module, state, prefix, *arguments)
 
     def follow_tools(self) -> None:
         """Note which weights other code computes. A parametrization, such as LoRA, may come after `tune`."""
@@ -164,8 +185,12 @@ class Patch(ABC):
         """Apply a new mask from the next call on. The next `tune` starts from the old winners."""
         if weight not in (known := self.weights(self.module)):
             raise ValueError(f"set_mask: weight is {weight!r}, expected one of {', '.join(map(repr, known))}")
-        checked = weight_mask_of(mask, pruning_tools.effective_weight(self.module, weight), "the mask")
-        self.switch({**self.operators, weight: self.rebuilt(weight, checked, True)})
+        tensor = pruning_tools.effective_weight(self.module, weight)
+        new = self.rebuilt(weight, weight_mask_of(mask, tensor, "the mask"), True)
+        given_masks.require_no_bypass(
+            [one.weight for one in new], tensor, self.readers.get(weight, Readers())
+        )
+        self.switch({**self.operators, weight: new})
 
     def rebuilt(self, attribute: str, mask: Mask, imposed: bool) -> Sequence[Layer]:
         """The operators for a weight under `mask`: the present ones, winners and all, if it is theirs."""
@@ -186,4 +211,7 @@ class Patch(ABC):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         require_readable(state["format"])
-        vars(self).update({"is_on": True} | {key: value for key, value in state.items() if key != "format"})
+        own = {key: value for key, value in state.items() if key != "format"}
+        vars(self).update({"is_on": True, "readers": {}} | own)
+        if "readers" not in state and self.is_on:  # up to format 2
+            self._add_methods()

@@ -6,7 +6,7 @@ import sys
 import types
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from sparta_tune.graph.capture import IDLE_HOOKS
 from sparta_tune.runtime.tensors import has_memory
-from sparta_tune.torch_internals import read_address, version_counter
+from sparta_tune.torch_internals import version_counter
 
 _DEEPEST = 8
 """A key-value cache's tensors are five steps in. Further on lies what merely has a reference to it."""
@@ -23,6 +23,22 @@ _ATOMS = frozenset([bool, int, float, str, bytes, type(None), torch.dtype, torch
 _CONTAINERS = (dict, list, deque, set)
 _RECORDS = (*_CONTAINERS, tuple, types.SimpleNamespace, argparse.Namespace)
 """The standard library's other objects, such as loggers, locks and queues, belong to the whole process."""
+
+
+class _Place(NamedTuple):
+    """Where a tensor lies. A view would say the same, but would count as one more writer of its memory."""
+
+    storage: torch.UntypedStorage
+    offset: Any
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "_Place":
+        return cls(
+            tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+        )
 
 
 class Snapshot:
@@ -35,8 +51,8 @@ class Snapshot:
         self._copies = copies
         self._contents: dict[int, tuple[Any, Any]] = {}
         self._slots: dict[int, tuple[Any, dict[Any, Any]]] = {}
-        self._tensors: dict[int, tuple[Tensor, Tensor, Tensor | None, int]] = {}
-        """Each with a view of its memory, its values if they were copied, and its version."""
+        self._tensors: dict[int, tuple[Tensor, _Place, Tensor | None, int]] = {}
+        """Each with its place, its values if they were copied, and its version."""
         self._lazy: list[Tensor] = []
 
     def add(self, thing: Any, depth: int = _DEEPEST) -> None:
@@ -67,9 +83,8 @@ class Snapshot:
         if is_lazy(tensor):
             self._lazy.append(tensor)
         elif id(tensor) not in self._tensors and has_memory(tensor):
-            view = tensor.detach()
-            values = view.clone() if self._copies(tensor) else None
-            self._tensors[id(tensor)] = tensor, view, values, version_counter(tensor)
+            values = tensor.detach().clone() if self._copies(tensor) else None
+            self._tensors[id(tensor)] = tensor, _Place.of(tensor), values, version_counter(tensor)
 
     def lost(self) -> list[Tensor]:
         """The tensors that have been written or initialised, and whose values it does not hold."""
@@ -88,10 +103,11 @@ class Snapshot:
             for member, value in held.items():
                 member.__set__(thing, value)
         changed = []
-        for tensor, view, values, _ in self._tensors.values():
+        for tensor, place, values, _ in self._tensors.values():
             with torch.inference_mode(tensor.is_inference()):
-                if _place(tensor) != _place(view):
-                    tensor.data = view
+                if _Place.of(tensor) != place:
+                    storage, *geometry, dtype = place
+                    tensor.data = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *geometry)
                 if values is not None and has_memory(tensor) and not torch.equal(tensor, values):
                     tensor.data.copy_(values)
                     changed.append(tensor)
@@ -139,7 +155,3 @@ def _refill(thing: Any, before: list[Any]) -> None:
     thing.clear()
     for key, value in entries.items():
         thing[key] = value
-
-
-def _place(tensor: Tensor) -> tuple[Any, ...]:
-    return read_address(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.device

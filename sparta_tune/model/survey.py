@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -11,15 +12,18 @@ from torch import Tensor, nn
 
 from sparta_tune.graph.capture import captures
 from sparta_tune.model import discovery
+from sparta_tune.model.patch import patch_of
 from sparta_tune.model.precision import Precision, Precisions, lowered
 from sparta_tune.model.report import LayerReport
 from sparta_tune.model.sample import Sample
-from sparta_tune.model.weight_reads import read_by_parents, read_in_a_run
+from sparta_tune.model.weight_reads import Weight, read_by_parents, read_in_a_run
 from sparta_tune.nn import BitmapLinear
+from sparta_tune.nn.given_masks import Readers, SharingLayer
 from sparta_tune.ops import Problem, all_ops
 from sparta_tune.runtime.dispatch import Slot, allows_tf32
 from sparta_tune.runtime.layer import Layer
 from sparta_tune.runtime.linear import Linear
+from sparta_tune.runtime.marks import settle
 from sparta_tune.runtime.recording import Calls, recording
 from sparta_tune.runtime.tensors import has_memory
 
@@ -155,6 +159,7 @@ class Survey:
         for site in self.sites:
             if isinstance(site.operator, Layer):
                 site.operator.pack(site.weight)
+        settle()
 
     def drop_unused_copies(self) -> None:
         for site in self.sites:
@@ -180,12 +185,18 @@ class Survey:
             layer.set_mask(mask)
 
     def _record(self, meet: Callable[[Task], None] | None) -> Calls:
+        layers = [
+            site for site in self.sites if isinstance(site.operator, Layer) and not site.operator.compressed
+        ]
         hiding = {
             (site.module, site.attribute): site.name.partition("[")[0]
-            for site in self.sites
+            for site in layers
             if isinstance(site.operator, Layer) and site.operator.weight.imposed
             if has_memory(weight := site.weight) and not site.operator.weight.conforms(weight)
         }
+        # The parents' code tells which weights to spy on. It alone judges those that a tool computes.
+        named = read_by_parents(self.model, except_torch=True)
+        suspects = {*hiding, *((site.module, site.attribute) for site in layers if site.module in named)}
         operators = [site.operator for site in self.sites]
         self.hides = bool(hiding)
         """Whether a mask covers non-zero weights."""
@@ -194,15 +205,18 @@ class Survey:
             if meet and slot.direction == "forward" and not all_ops()[problem.op].obstacle(problem, device):
                 meet(Task("", slot, lowered(problem, device, slot.precision), device, 1))
 
-        with read_in_a_run(list(hiding)) as bypassed, recording(operators, self.backward, on_first) as calls:
+        with (
+            read_in_a_run(list(suspects)) as bypassed,
+            recording(operators, self.backward, on_first) as calls,
+        ):
             try:
                 self.has_output = any(map(Tensor.numel, self.sample.run()))
             except Exception as error:
                 raise self.sample.rejection(error) from error
-        # A weight that a tool computes is no parameter to spy on, so the parents' code must tell.
-        if computed := [(layer, name) for layer, name in hiding if name not in layer._parameters]:
-            read = read_by_parents(self.model, except_torch=True)
-            bypassed.update(weight for weight in computed if weight[0] in read)
+        bypassed.update(
+            (layer, name) for layer, name in suspects if layer in named and name not in layer._parameters
+        )
+        _note_readers(self.model, layers, bypassed)
         for place, name in hiding.items():
             if place in bypassed:
                 raise ValueError(
@@ -244,6 +258,20 @@ class Survey:
             self.untuned.append(
                 LayerReport(name, None, "forward", first.mask.sparsity, reason=why, op=first.op)
             )
+
+
+def _note_readers(model: nn.Module, layers: list[discovery.Site], bypassed: set[Weight]) -> None:
+    """For the masks that the layers may be given later, and for their checkpoints."""
+    holders = Counter(id(weight) for module in model.modules() for weight in module._parameters.values())
+    for site in layers:
+        weight = site.module._parameters.get(site.attribute)
+        readers = Readers(
+            (site.module, site.attribute) in bypassed, weight is not None and holders[id(weight)] > 1
+        )
+        if isinstance(site.module, SharingLayer):
+            site.module.readers = readers
+        elif patch := patch_of(site.module):
+            patch.readers[site.attribute] = readers
 
 
 def _row_counts(rows: Any) -> list[int]:

@@ -121,7 +121,7 @@ class BitmapLinear(CompressedLinear, nn.Linear):
         else:
             weight, bias = weight_and_bias(self)
         self._require_own(weight)
-        return (self._stand_in or self.operator).call(input, weight, bias)
+        return (self._stand_in or self.operator).call(input, weight, bias, self.training)
 
     def _matrix(self) -> Tensor:
         stored = self.weight if self.scales is None else (self.weight, self.scales)

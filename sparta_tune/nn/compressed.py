@@ -48,7 +48,7 @@ class CompressedLinear(nn.Module, ABC):
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = weight_and_bias(self)
         self._require_own(weight)
-        return self.operator.call(input, weight, bias)
+        return self.operator.call(input, weight, bias, self.training)
 
     def _require_own(self, weight: Any) -> None:
         if is_compiling():

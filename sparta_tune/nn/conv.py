@@ -9,6 +9,7 @@ from torch.compiler import is_compiling
 from torch.nn import functional
 
 from sparta_tune.masks import Mask
+from sparta_tune.nn.given_masks import SharingLayer, require_no_bypass
 from sparta_tune.nn.linear import chosen_mask, shared_weight, weight_and_bias
 from sparta_tune.ops.conv import Axis, Window
 from sparta_tune.runtime.conv import Conv2d, convolution
@@ -90,15 +91,13 @@ def _pair(setting: Any) -> Any:
     return setting if isinstance(setting, str) else (int(setting),) * 2
 
 
-class SparseConv(nn.Module):
+class SparseConv(SharingLayer):
     """`conv` under a mask of its weight's shape, sharing its parameters. True means keep.
 
     With no mask, the weight's zeros are the mask.
     """
 
     wraps: ClassVar[type[nn.Conv1d | nn.Conv2d]]
-    weight: nn.Parameter
-    bias: nn.Parameter | None
     operator: Conv2d
 
     def __init__(self, conv: nn.Conv1d | nn.Conv2d, *, weight_mask: Any = None) -> None:
@@ -126,6 +125,7 @@ class SparseConv(nn.Module):
         found = chosen_mask(mask, self.weight, self._pruned)
         window = window_of(self, found.shape)
         operator = convolution(found, window, imposed=mask is not None, name=f"a Sparse{self.wraps.__name__}")
+        require_no_bypass([operator.weight], self.weight, self.readers)
         if "operator" in vars(self):
             operator.start_from(self.operator)
         self.operator = operator

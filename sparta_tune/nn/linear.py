@@ -1,12 +1,14 @@
 """A linear layer with a mask on its weight, its input or its output."""
 
+import copy
 import weakref
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from sparta_tune.masks import Mask, as_mask
+from sparta_tune.nn.given_masks import SharingLayer, require_no_bypass
 from sparta_tune.nn.matmul import SparseMatMul
 from sparta_tune.runtime.linear import Linear
 from sparta_tune.sparsify.layers import is_conv1d
@@ -54,15 +56,13 @@ def weight_mask_of(mask: Any, weight: Tensor, what: str) -> Mask:
     return checked
 
 
-class SparseLinear(nn.Module):
+class SparseLinear(SharingLayer):
     """`linear` with one of its tensors masked, sharing its parameters. True means keep.
 
     With no mask, the weight's zeros are the mask. A weight's mask has the weight's stored shape. An input's
     or an output's has the shape of that tensor's last axes.
     """
 
-    weight: nn.Parameter
-    bias: nn.Parameter | None
     _kept: Tensor
 
     def __init__(
@@ -123,6 +123,7 @@ class SparseLinear(nn.Module):
         operator = Linear.on_dense(
             found, imposed=mask is not None, transposed=self.transposed, name="a SparseLinear"
         )
+        require_no_bypass([operator.weight], self.weight, self.readers)
         if self.operator is not None:
             operator.start_from(self.operator)
         self.operator = operator
@@ -154,6 +155,14 @@ class SparseLinear(nn.Module):
             return y
         bias = bias.to(y.dtype)
         return y + (bias if self.masked == "input_mask" else torch.where(self._kept, bias, 0))
+
+    def __copy__(self) -> Self:
+        """It shares the parameters. A mask on the input or output lies in a child and a buffer of its own."""
+        other = type(self).__new__(type(self))
+        vars(other).update(self.__getstate__(), _buffers=dict(self._buffers), _modules=dict(self._modules))
+        if self.matmul is not None:
+            other.matmul = copy.copy(self.matmul)
+        return other
 
     def extra_repr(self) -> str:
         return (

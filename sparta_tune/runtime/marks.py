@@ -91,11 +91,22 @@ def marked(tensor: Tensor, is_training: bool) -> Mark | None:
         elif is_training or _lent.setdefault(storage, _SEARCH_AFTER) > 0:
             _lent[storage] = _SEARCH_AFTER if is_training else _lent[storage] - 1
         else:
-            _lent.update(dict.fromkeys(_lent, math.inf))  # one search serves them all, and is not repeated
-            for alias in not_lent(list(_lent)):
-                _put_new_mark(alias)
+            _search()
         mark = vars(storage).get(MARK)
     return mark if isinstance(mark, Mark) else None
+
+
+def settle() -> None:
+    """Find out now whose the aliases are, so that no later call has to."""
+    with _marking:
+        if any(map(math.isfinite, _lent.values())):
+            _search()
+
+
+def _search() -> None:
+    _lent.update(dict.fromkeys(_lent, math.inf))  # one search serves them all, and is not repeated
+    for alias in not_lent(list(_lent)):
+        _put_new_mark(alias)
 
 
 def _put_new_mark(tensor: Tensor) -> None:

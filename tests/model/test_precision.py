@@ -1,6 +1,7 @@
 """`precision=` and `max_error=`."""
 
 import copy
+import math
 import pickle
 
 import pytest
@@ -84,12 +85,13 @@ def test_the_most_specific_pattern_decides_in_any_order(name, expected):
 @torch.no_grad()
 def test_max_error_raises_the_sensitive_layer_and_load_repeats_the_choices():
     model = nn.Sequential(*(nn.Linear(24, 24, bias=False) for _ in range(3)))
-    model[0].weight[0] *= 300  # an outlier channel, which costs the next layer's other inputs their digits
-    model[1].weight[:, 0] /= 300
+    model[0].weight[:14] *= 300  # too many for outliers: they cost the next layer's other inputs their digits
+    model[1].weight[:, :14] /= 300
     twin, other = copy.deepcopy(model), copy.deepcopy(model)
     for precision in ("int8", "bfloat16"):
         seed(model, X, family="dense_int8", precision=precision)
-    assert sparta_tune.load(model, X, precision="int8", strict=True).error > 0.1
+    assert sparta_tune.load(model, X, precision="int8", max_error=math.inf, strict=True).error > 0.1
+    assert sparta_tune.load(model, X, precision="int8", strict=True).error < 0.1
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("sparta_tune.model.audit.duel", lambda tuned, dense, *_: (tuned() and 1, dense() and 2))
         report = sparta_tune.tune(model, X, precision="int8", max_error=0.03)
@@ -118,7 +120,7 @@ def test_max_error_holds_with_no_time_left():
         ({"precision": {"1": "int8"}}, "'1', which matches no layer"),
         ({"precision": "int8", "max_error": -1}, "max_error must be"),
         ({"precision": "int8", "max_error": float("nan")}, "max_error must be"),
-        ({"precision": "int8", "max_error": 0.1, "sample_inputs": lambda m: m(X).argmax()}, "floating-point"),
+        ({"precision": "int8", "max_error": 0.1, "sample_inputs": lambda m: None}, "needs an output"),
     ],
 )
 @torch.no_grad()

@@ -42,7 +42,7 @@ def test_a_pickled_model_runs_its_own_kernels(name, stored, released_machine):
     with warnings.catch_warnings(action="error", category=UserWarning):
         model = torch.load(stored / f"{name}.pt", weights_only=False)
     again = pickle.loads(pickle.dumps(model))
-    close(model.state_dict(), facts["state"], 0)
+    close(model.state_dict(keep_vars=True), facts["state"], 0)
     check(model, facts)
     check(again, facts)
 
@@ -67,7 +67,7 @@ def test_a_pickled_model_is_right_on_other_hardware_and_loads_again(name, stored
 def test_a_new_model_takes_the_checkpoint_and_finds_the_winners(name, stored, released_machine):
     facts, model = torch.load(stored / f"{name}.facts.pt"), cases.build(name).model
     model.load_state_dict(facts["state"], strict=False)  # torch.ao saves no mask
-    close(model.state_dict(), facts["state"], 0)
+    close(model.state_dict(keep_vars=True), facts["state"], 0)
     load(model, name, stored, facts)
     check(model, facts)
 
