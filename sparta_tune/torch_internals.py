@@ -68,6 +68,35 @@ def unwatched() -> Iterator[None]:
         yield
 
 
+def watching_operators(after: Callable[[Any, Any, Any, Any], None]) -> contextlib.AbstractContextManager[Any]:
+    """Calls `after(operator, args, kwargs, output)` for each of the operators that others are made of."""
+    base: Any = _find("utils._python_dispatch.TorchDispatchMode", contextlib.nullcontext)
+
+    class Watcher(base):
+        supports_higher_order_operators = True
+
+        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            kwargs = kwargs or {}
+            if not hasattr(operator, "_schema"):
+                return operator(*args, **kwargs)
+            # Autograd takes composite operators apart, and inference tensors go past it.
+            if any(isinstance(x, Tensor) and x.is_inference() for x in leaves(args)):
+                with self:
+                    if (output := operator.decompose(*args, **kwargs)) is not NotImplemented:
+                        return output
+            after(operator, args, kwargs, output := operator(*args, **kwargs))
+            return output
+
+    return Watcher()
+
+
+def named_arguments(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """With the defaults of those that a call leaves out."""
+    declared = operator._schema.arguments
+    defaults = {each.name: each.default_value for each in declared if each.has_default_value()}
+    return defaults | dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+
+
 def real_tensor(tensor: Any) -> Any:
     """The parameter that a fake tensor stands for during an export. Any other tensor is its own."""
     try:

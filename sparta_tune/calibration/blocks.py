@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from sparta_tune.calibration.batches import run
 from sparta_tune.model.sample import Sample
 from sparta_tune.torch_internals import map_tensors
 
@@ -74,7 +75,7 @@ class Replay:
             if saving:
                 stack.enter_context(saving.module.register_forward_hook(save, prepend=True))
             stack.enter_context(until.module.register_forward_hook(count))
-            self._sample.call()
+            run(self._sample)
         if saving and outputs:
             self._saved[saving.chain[0]] = saving, outputs
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparta_tune.calibration.batches import Padding
+from sparta_tune.calibration.batches import run
+from sparta_tune.calibration.padding import Padding
 from sparta_tune.model.sample import Sample, tensors_in
 
 Loss = Callable[[Any, Any], Tensor]
@@ -24,7 +25,7 @@ class Batch:
     inputs: Any
     name: str
     expected: Any = None
-    """The teacher's output, if there was room for it."""
+    """The teacher's output, if there was room for it. For the default loss, it holds NaN at padding."""
 
 
 class Batches:
@@ -35,7 +36,7 @@ class Batches:
         first = [_batch(*pair) for pair in enumerate(itertools.islice(self._rest, _ONE_IN * _MOST_HELD_OUT))]
         if not first:
             raise ValueError("batches is empty; an iterator gives its own only once")
-        self._count = len(first) // _ONE_IN
+        self._count = max(len(first) // _ONE_IN, min(1, len(first) - 1))
         self.judges = first[: self._count] or first
         self._first = first[self._count :]
         self.are_kept = isinstance(batches, Sequence | Iterator)
@@ -63,14 +64,12 @@ def _batch(index: int, inputs: Any) -> Batch:
 
 
 class Distillation:
-    def __init__(self, student: nn.Module, teacher: nn.Module, loss: Loss | None, keeps: bool) -> None:
-        self._student, self._teacher, self._loss = student, teacher, loss
+    def __init__(self, teacher: nn.Module, loss: Loss | None, keeps: bool) -> None:
+        self._teacher, self._loss = teacher, loss
         self._room = _KEPT_BYTES * keeps
 
-    def loss(self, batch: Batch) -> Tensor:
-        expected, padding = self._expected(batch), Padding()
-        with contextlib.nullcontext() if self._loss else padding.following(self._student):
-            output = _call(self._student, batch)
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        expected, output = self._expected(batch), _call(model, batch)
         if self._loss:
             return self._loss(output, expected)
         found = _compared(output)
@@ -82,9 +81,8 @@ class Distillation:
             )
         pairs = []
         for key, tensor in found.items():
-            pair, keep = (tensor, expected[key].to(tensor.device)), padding.output_tokens(tensor)
-            pair_of_rows = pair if keep is None else (t.flatten(0, -2)[keep] for t in pair)
-            pairs.append([t.to(torch.promote_types(t.dtype, torch.float32)) for t in pair_of_rows])
+            pair = _without_padding(tensor, expected[key].to(tensor.device), isinstance(key, str))
+            pairs.append([t.to(torch.promote_types(t.dtype, torch.float32)) for t in pair])
         if isinstance(next(iter(found)), str):
             return torch.stack([_divergence(*pair) for pair in pairs]).mean()
         error = torch.stack([nn.functional.mse_loss(a, b, reduction="sum") for a, b in pairs]).sum()
@@ -95,12 +93,24 @@ class Distillation:
             return batch.expected
         weight = next(self._teacher.parameters(), torch.zeros(()))
         as_it_is = torch.autocast(weight.device.type, enabled=False)
-        with torch.no_grad(), contextlib.nullcontext() if weight.dtype is torch.float32 else as_it_is:
+        padding = Padding()
+        with (
+            torch.no_grad(),
+            contextlib.nullcontext() if weight.dtype is torch.float32 else as_it_is,
+            contextlib.nullcontext() if self._loss else padding.following(self._teacher),
+        ):
             output = _call(self._teacher, batch)
+
+        def filled(tensor: Tensor, value: float) -> Tensor:
+            where = padding.marks.padding(tensor)
+            return tensor if where is None else tensor.masked_fill(where, value)
+
         expected = output if self._loss else _compared(output)
         tensors = list(tensors_in(expected))
-        if not all(bool((t < torch.inf).all()) for t in tensors if t.is_floating_point()):
+        if not all(bool((filled(t, 0) < torch.inf).all()) for t in tensors if t.is_floating_point()):
             raise ValueError(f"the teacher's output on {batch.name} holds NaN or infinity")
+        if not self._loss:
+            expected = {key: filled(tensor, torch.nan) for key, tensor in expected.items()}
         if (size := sum(t.nbytes for t in tensors)) <= self._room:
             batch.expected, self._room = expected, self._room - size
         return expected
@@ -109,7 +119,7 @@ class Distillation:
 def _call(model: nn.Module, batch: Batch) -> Any:
     sample = Sample(model, batch.inputs, batch.name)
     try:
-        return sample.call()
+        return run(sample, torch.is_grad_enabled())
     except Exception as error:
         raise sample.rejection(error) from error
 
@@ -124,7 +134,16 @@ def _compared(output: Any) -> dict[str | int, Tensor]:
     return dict(enumerate([t for t in tensors if t.ndim] or tensors))
 
 
+def _without_padding(found: Tensor, expected: Tensor, are_logits: bool) -> list[Tensor]:
+    """Padding is whole rows, or else entries, as in the logits of where an answer starts."""
+    is_padding = expected.isnan()
+    if not is_padding.any():
+        return [found, expected]
+    rows, neutral = ~is_padding.all(-1), -torch.inf if are_logits else 0
+    return [t[rows].masked_fill(is_padding[rows], neutral) for t in (found, expected)]
+
+
 def _divergence(logits: Tensor, expected: Tensor) -> Tensor:
     """Kullback-Leibler, averaged over the rows. A class that is forbidden has a logit of minus infinity."""
     ours, theirs = (t.log_softmax(-1).clamp(min=-1e4).flatten(0, -2) for t in (logits, expected))
-    return nn.functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
+    return nn.functional.kl_div(ours, theirs, reduction="sum", log_target=True) / max(1, len(ours))

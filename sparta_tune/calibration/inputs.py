@@ -9,9 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from sparta_tune.calibration.batches import Padding, layer_by_layer
+from sparta_tune.calibration.batches import layer_by_layer
+from sparta_tune.calibration.marks import PADDING
+from sparta_tune.calibration.padding import Padding
 from sparta_tune.sparsify.layers import is_conv1d
 from sparta_tune.sparsify.pruning import Target
+from sparta_tune.torch_internals import unwatched
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _CHUNK_ENTRIES = 2**22
@@ -19,6 +22,7 @@ _CHUNK_ENTRIES = 2**22
 _STRIP = 192
 
 Listener = Callable[[Target, Tensor], None]
+"""It gets a matrix of rows, or a convolution's whole input where that has no padding."""
 
 
 def require_supported(target: Target) -> None:
@@ -34,18 +38,20 @@ def group_count(target: Target) -> int:
 
 
 @contextlib.contextmanager
-def listening(model: nn.Module, targets: Iterable[Target], listener: Listener) -> Iterator[None]:
-    """During one run, hand `listener` each input of each target. A linear layer's is rows, less padding."""
-    padding, by_module = Padding(), dict[nn.Module, list[Target]]()
+def listening(
+    model: nn.Module, targets: Iterable[Target], listener: Listener, padding: Padding
+) -> Iterator[None]:
+    """During one run, hand `listener` each input of each target, less padding."""
+    by_module = dict[nn.Module, list[Target]]()
     for target in targets:
         by_module.setdefault(target.module, []).append(target)
 
     def hear(target: Target, x: Tensor) -> None:
-        if not isinstance(target.module, _CONVOLUTIONS):
-            keep, x = padding.tokens(x), x.reshape(-1, x.shape[-1])
-            x = x if keep is None else x[keep]
-        if x.numel():
-            listener(target, x)
+        with unwatched():
+            marks = padding.marks.of(x)
+            for part in _real_parts(target, x, marks) if x.numel() else ():
+                if part.numel():
+                    listener(target, part)
 
     def before_layer(module: nn.Module, args: Any, kwargs: Any) -> None:
         hear(by_module[module][0], (*args, *kwargs.values())[0])
@@ -87,15 +93,31 @@ def listening(model: nn.Module, targets: Iterable[Target], listener: Listener) -
         yield
 
 
+def _real_parts(target: Target, x: Tensor, marks: Tensor | None) -> Iterator[Tensor]:
+    if not isinstance(target.module, _CONVOLUTIONS):
+        rows = x.reshape(-1, x.shape[-1])
+        yield rows if marks is None else rows[marks.amax(-1).flatten() != PADDING]
+        return
+    x = x if x.ndim == target.weight.ndim else x[None]
+    if marks is None or not (marks == PADDING).any():
+        yield x
+        return
+    for part, own in zip(_chunks(x), _chunks(marks.reshape(x.shape)), strict=True):
+        yield _patches(target.module, part)[_patches(target.module, own.half()).amax(1) != PADDING]
+
+
+def _chunks(x: Tensor) -> tuple[Tensor, ...]:
+    return x.split(max(1, _CHUNK_ENTRIES // x[0].numel()))
+
+
 def sums_of(target: Target, x: Tensor, diagonal: bool) -> Tensor:
     """For each group's input rows `X`: the diagonal of `X.T @ X`, or at least its upper triangle."""
     dtype = torch.float64 if target.weight.dtype is torch.float64 else torch.float32
-    if isinstance(target.module, _CONVOLUTIONS) and x.ndim < target.weight.ndim:
-        x = x[None]
     total = None
     with torch.autocast(x.device.type, enabled=False):
-        for part in x.split(max(1, _CHUNK_ENTRIES // x[0].numel())):
-            rows = _rows(target, part.to(dtype))
+        for part in _chunks(x):
+            rows = part.to(dtype) if x.ndim == 2 else _patches(target.module, part.to(dtype))
+            rows = rows.unflatten(1, (group_count(target), -1)).transpose(0, 1)
             sums = rows.square().sum(1) if diagonal else _upper_gram(rows)
             total = sums if total is None else total.add_(sums)
     assert total is not None
@@ -110,11 +132,8 @@ def _upper_gram(rows: Tensor) -> Tensor:
     return gram
 
 
-def _rows(target: Target, x: Tensor) -> Tensor:
-    """`(groups, rows, in)`. A convolution has a row for each place of its window."""
-    conv = target.module
-    if not isinstance(conv, _CONVOLUTIONS):
-        return x[None]
+def _patches(conv: Any, x: Tensor) -> Tensor:
+    """A row for each place of a convolution's window."""
     spans = [gap * (size - 1) + 1 for gap, size in zip(conv.dilation, conv.kernel_size, strict=True)]
     if isinstance(conv.padding, str):
         sides = [((span - 1) // 2, span // 2) if conv.padding == "same" else (0, 0) for span in spans]
@@ -125,4 +144,4 @@ def _rows(target: Target, x: Tensor) -> Tensor:
     for axis, (span, stride, gap) in enumerate(zip(spans, conv.stride, conv.dilation, strict=True), 2):
         x = x.unfold(axis, span, stride)[..., ::gap]
     patches = x.movedim(1, 1 + len(spans))
-    return patches.reshape(-1, conv.groups, conv.weight[0].numel()).transpose(0, 1)
+    return patches.reshape(-1, conv.groups * conv.weight[0].numel())

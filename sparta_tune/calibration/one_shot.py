@@ -80,7 +80,8 @@ def _calibrated(
     samples: list[Sample],
     progress: bool | None,
 ) -> dict[str, Tensor]:
-    owners = pruning.find_targets(model, types, exclude)
+    advice = "exclude them, or give them as types, with no calibration unless they are convolutions"
+    owners = pruning.find_targets(model, types, exclude, advice)
     for target in owners:
         _check(target, sparsity, score_shaper)
     if not owners:
@@ -88,7 +89,7 @@ def _calibrated(
 
     shaper = score_shaper or (_each_row if is_wanda else None)
     statistics, masks = Statistics(model, owners, diagonal=is_wanda), {}
-    with _undoable() as write, progress_bar(progress) as bar, evaluating(model), samples[0].undisturbed():
+    with _undoable() as write, torch.no_grad(), progress_bar(progress) as bar, evaluating(model):
         for sample in bar.track(samples, description="calibrating"):
             statistics.trace(sample)
         stages = statistics.stages()

@@ -72,8 +72,8 @@ def recover(
     """Train the kept weights of a pruned model, in place, to give the outputs of `teacher`. Zeros stay zero.
 
     Args:
-        batches: Each in a form that `tune` takes as `sample_inputs`, with no labels. Of ten or more, the
-            first few are held out to judge the weights by.
+        batches: Each in a form that `tune` takes as `sample_inputs`, with no labels. Of two or more, the
+            first one to four are held out to judge the weights by.
         time_budget: Seconds for the whole call.
         steps: The most batches to train on. With neither limit, 500.
         sparsity: Raise each pruned layer to this, over the first half of the training.
@@ -81,7 +81,7 @@ def recover(
         learning_rate: Adam's peak rate, as a share of each weight's typical size.
         loss: `loss(output, teacher_output)`. By default, the KL divergence of outputs named like `logits`,
             or else the relative squared error. Both leave out padding.
-        autocast: Compute in bfloat16. By default, where the processor has instructions for it.
+        autocast: Train in bfloat16. By default, where the processor has instructions for it.
         tuning_budget: Seconds to tune the training kernels for; 0 trains in plain torch. By default, a tenth
             of a `time_budget` of 200 or more.
 
@@ -102,15 +102,21 @@ def recover(
     steps = _DEFAULT_STEPS if steps is None and time_budget is None else steps
     deadline = math.inf if time_budget is None else started + time_budget
 
-    with torch.inference_mode(False), torch.enable_grad(), evaluating(teacher), layer_by_layer():
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        evaluating(teacher),
+        evaluating(model),
+        layer_by_layer(),
+    ):
         run = _Run(model, teacher, Batches(batches), learning_rate, loss, autocast)
-        if goal is not None:
-            run.student.require_sparser(goal, score_shaper)
+        if goal is not None and not run.student.falls_short_of(goal, score_shaper):
+            goal = None
         try:
             run.train(steps or math.inf, deadline, goal, score_shaper, tuning_budget, cache_dir, progress)
         except KeyboardInterrupt:
             run.result.interrupted = True
-            run.finish_commit()
+            run.student.settle()  # Ctrl-C may come with half of the weights written
     run.result.seconds = time.monotonic() - started
     return run.result
 
@@ -142,12 +148,11 @@ class _Run:
         autocast: bool | None,
     ) -> None:
         self.student, self.batches, self.result = Student(model, learning_rate), batches, Recovery()
-        self._distillation = Distillation(self.student.module, teacher, loss, batches.are_kept)
+        self._model, self._distillation = model, Distillation(teacher, loss, batches.are_kept)
         weight = next(model.parameters())
         if autocast is None:
             autocast = weight.dtype is not torch.float64 and _has_bfloat16(weight.device)
-        self._autocast = lambda: torch.autocast(weight.device.type, torch.bfloat16, enabled=autocast)
-        self._committing = False
+        self._device, self._is_autocast = weight.device.type, autocast
         self._check_seconds = 0.0
         self._first_loss, self._caution = math.nan, 1.0
         """The loss at which this sparsity began, and the share of the learning rate that has not diverged."""
@@ -183,21 +188,24 @@ class _Run:
                     line, completed=int(100 * done), description=f"recovering: {result.loss_after:.4g}"
                 )
                 if (due := int(done * _CHECKS)) > checks:
+                    self._check()
                     if goal is not None and checks < ramp:
                         self._raise(goal, 1 - (1 - min(1, due / ramp)) ** 3, shaper)
-                    else:
-                        self._check()
                     checks = due
                     continue
-                with self._autocast():
-                    loss = self._distillation.loss(next(batches))
+                with self._autocast(self._is_autocast):
+                    loss = self._distillation.loss(self.student.module, next(batches))
                 if loss.isfinite():
                     warm = min(1, done / _WARM_UP + 0.05)
                     self.student.step(loss, self._caution * warm * min(1, (1 - done) / (1 - ramp / _CHECKS)))
                 result.steps, step_seconds = result.steps + 1, time.monotonic() - now
 
+    def _autocast(self, enabled: bool) -> torch.autocast:
+        """Inside a caller's own autocast, cached casts of the weights would outlive each step."""
+        return torch.autocast(self._device, torch.bfloat16, enabled=enabled, cache_enabled=False)
+
     def _tune(self, seconds: float, cache_dir: Any) -> None:
-        with self._autocast():
+        with self._autocast(self._is_autocast):
             self.result.report = tune(
                 self.student.module,
                 self.batches.judges[0].inputs,
@@ -211,17 +219,20 @@ class _Run:
             raise KeyboardInterrupt
 
     def _judge(self) -> float:
+        """The model itself, as it will run: what the copy gains may be lost to rounding."""
         start = time.monotonic()
-        with torch.no_grad(), self._autocast():
-            loss = fmean(float(self._distillation.loss(batch)) for batch in self.batches.judges)
+        with torch.no_grad(), self._autocast(False):
+            loss = fmean(float(self._distillation.loss(self._model, batch)) for batch in self.batches.judges)
         self.result.history.append((self.result.steps, loss))
         self._check_seconds = time.monotonic() - start
         return loss
 
     def _check(self) -> None:
-        if (loss := self._judge()) < self.result.loss_after:
-            self._commit(loss)
-        elif not loss < _DIVERGED * self._first_loss:
+        with self.student.on_trial():
+            if (loss := self._judge()) < self.result.loss_after:
+                self._commit(loss)
+                return
+        if not loss < _DIVERGED * self._first_loss:
             self.student.revert()
             self._caution /= 4
 
@@ -229,20 +240,15 @@ class _Run:
         """The losses of denser weights no longer count."""
         restore(self.student.module)
         self.student.prune(goal, share, shaper)
-        self._first_loss = self._judge()
-        if not math.isfinite(self._first_loss):
-            raise ValueError(f"the loss became {self._first_loss} as sparsity rose: lower the learning_rate")
-        self._commit(self._first_loss)
+        with self.student.on_trial():
+            loss = self._first_loss = self._judge()
+            if not math.isfinite(loss):
+                raise ValueError(f"the loss became {loss} as sparsity rose: lower the learning_rate")
+            self._commit(loss)
 
     def _commit(self, loss: float) -> None:
-        self._committing, self.result.loss_after = True, loss
-        self.finish_commit()
-
-    def finish_commit(self) -> None:
-        """Ctrl-C may come with half of the weights written."""
-        if self._committing:
-            self.student.commit()
-            self._committing = False
+        self.student.commit()
+        self.result.loss_after = loss
 
 
 def _has_bfloat16(device: torch.device) -> bool:

@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sparta_tune.calibration.batches import run
 from sparta_tune.calibration.blocks import Block, Replay, find_blocks
 from sparta_tune.calibration.inputs import listening, sums_of
+from sparta_tune.calibration.padding import Padding
 from sparta_tune.model.sample import Sample
 from sparta_tune.sparsify.pruning import Target
 
@@ -22,6 +24,8 @@ class _Batch:
 
     def __init__(self, sample: Sample) -> None:
         self.sample, self.replay = sample, Replay(sample)
+        self.padding = Padding()
+        """It outlasts a run, as the outputs that a replay saves keep their marks."""
         self.calls: list[Block] = []
         self.fingerprints: Fingerprints = defaultdict(list)
 
@@ -51,12 +55,12 @@ class Statistics:
             self._reached[target] = None
             batch.fingerprints[target].append(_fingerprint(x))
 
-        with listening(self._model, self._owners, note), contextlib.ExitStack() as stack:
+        with listening(self._model, self._owners, note, batch.padding), contextlib.ExitStack() as stack:
             for block in self._blocks:
                 hook = block.module.register_forward_hook(lambda *_, block=block: batch.calls.append(block))
                 stack.enter_context(hook)
             try:
-                sample.call()
+                run(sample)
             except Exception as error:
                 raise sample.rejection(error) from error
         for target, prints in batch.fingerprints.items():
@@ -120,7 +124,7 @@ class Statistics:
         listener: Callable[[Target, Tensor], None],
         saving: Block | None,
     ) -> None:
-        with listening(self._model, targets, listener):
+        with listening(self._model, targets, listener, batch.padding):
             replay.run(block, batch.calls.count(block), saving)
 
 

@@ -1,8 +1,9 @@
 """The copy of a pruned model that `recover` trains, with its optimizer and its zeros."""
 
+import contextlib
 import copy
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +31,7 @@ def copy_of(model: nn.Module, user: str) -> nn.Module:
 
 
 class Student:
-    """The model itself changes only in `commit`, so it always holds the best weights so far."""
+    """Outside of `on_trial`, the model itself holds the best weights so far."""
 
     def __init__(self, model: nn.Module, learning_rate: float) -> None:
         self.module = copy_of(model, "recover").eval()
@@ -49,6 +50,7 @@ class Student:
                 self._originals[ours] = theirs
         if not self._originals:
             raise ValueError("the model has no parameter to train, apart from embeddings: none requires grad")
+        self._best = self._copy_of_weights()
         self._keep = {p: (p != 0).to(p.dtype) for p in self._originals if p.ndim > 1 and not p.all()}
         self._targets = {
             Target(f"{name}.{field}".lstrip("."), module, weight): 1 - float(self._keep[weight].mean())
@@ -77,11 +79,14 @@ class Student:
         self._optimizer.step()
         self._optimizer.zero_grad()
 
-    def require_sparser(self, sparsity: float, shaper: ScoreShaper | None) -> None:
+    def falls_short_of(self, sparsity: float, shaper: ScoreShaper | None) -> bool:
+        """Whether any weight has to go for that."""
         if not self._targets:
             raise ValueError("sparsity raises that of the pruned layers, and there are none: prune first")
-        for target in self._targets:
-            mask_of(target, topk, sparsity, shaper)
+        dropped = [target.weight[~mask_of(target, topk, sparsity, shaper)].any() for target in self._targets]
+        return any(
+            gone and start < sparsity for gone, start in zip(dropped, self._targets.values(), strict=True)
+        )
 
     @torch.no_grad()
     def prune(self, sparsity: float, share: float, shaper: ScoreShaper | None) -> None:
@@ -96,8 +101,23 @@ class Student:
                 for tensor in (target.weight, *([state["exp_avg"]] if state else [])):
                     tensor.mul_(keep)
 
+    @contextlib.contextmanager
+    def on_trial(self) -> Iterator[None]:
+        """The model has the copy's weights, in its own dtype. It keeps them only after a `commit`."""
+        try:
+            _copy((theirs, ours) for ours, theirs in self._originals.items())
+            yield
+        finally:
+            self.settle()
+
     def commit(self) -> None:
-        _copy((theirs, ours) for ours, theirs in self._originals.items())
+        self._best = self._copy_of_weights()
+
+    def settle(self) -> None:
+        _copy(self._best)
+
+    def _copy_of_weights(self) -> list[tuple[Tensor, Tensor]]:
+        return [(weight, weight.detach().clone()) for weight in self._originals.values()]
 
     def revert(self) -> None:
         _copy(self._originals.items())

@@ -88,7 +88,7 @@ def sweep(
     types = {*_PRUNED, *(type(module) for module in dense.modules() if is_conv1d(module))}
     limits = {"max_trials": max_trials, "time_budget": time_budget, "cache_dir": cache_dir}
     measure = functools.partial(_measure, dense, sample_inputs, metric, limits)
-    dense_metric = _score(metric, copy_of(dense, "sweep")) if metric else None
+    dense_metric = _score(metric, copy_of(dense, "sweep"), dense) if metric else None
 
     points, unpruned = [], []
     for pattern, own in patterns:
@@ -141,12 +141,13 @@ def _measure(
     dense_ms, tuned_ms = (1e3 * seconds for seconds in times)
     kernels = tuple(sorted({layer.kernel for layer in report.layers} - {DENSE}))
     untuned = sum(layer.rows is not None and layer.tuned_ms is None for layer in report.layers)
-    score = _score(metric, copy) if metric else None
+    score = _score(metric, copy, dense) if metric else None
     return Point(0.0, (1, 1), dense_ms, tuned_ms, kernels, untuned, precision, score)
 
 
-def _score(metric: Callable[[nn.Module], Any], model: nn.Module) -> float:
-    with torch.no_grad():
+def _score(metric: Callable[[nn.Module], Any], model: nn.Module, dense: nn.Module) -> float:
+    """A metric may run the original too, to compare with. Each call gets the same random numbers."""
+    with Sample(dense, metric).undisturbed(), Sample(model, metric).undisturbed():
         value = metric(model)
     if not (value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, numbers.Real)):
         raise ValueError(f"metric must return one number, not {value!r:.80}")

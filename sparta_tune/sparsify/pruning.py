@@ -30,8 +30,17 @@ class Target:
     module: nn.Module
     weight: torch.Tensor
 
+    @property
+    def count(self) -> int:
+        """Of its matrices: a mixture stacks one for each expert."""
+        return len(self.weight) if self._is_stack else 1
+
+    @property
+    def _is_stack(self) -> bool:
+        return self.weight.ndim == 3 and not hasattr(self.module, "kernel_size")
+
     def matrix(self) -> torch.Tensor:
-        """The weight as `(out, in)`, once it is checked."""
+        """The weight as `(out, in)`, once it is checked. Stacked matrices are one above the other."""
         if nn.parameter.is_lazy(self.weight):
             raise ValueError("its weight is not initialised: run the model once first")
         weight = self.weight.detach()
@@ -39,6 +48,8 @@ class Target:
             raise ValueError(f"expected a dense floating weight, got {weight.dtype} as {weight.layout}")
         require_values(weight, "weight")
         oriented = self._turned(weight)
+        if self._is_stack:
+            return oriented.flatten(0, 1)
         return oriented.flatten(1) if oriented.ndim > 2 else oriented
 
     def stored(self, matrix: torch.Tensor) -> torch.Tensor:
@@ -58,6 +69,8 @@ class Target:
             raise ValueError(f"layer {self.name!r}: {error}") from error
 
     def _turned(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._is_stack:
+            return tensor.mT if getattr(self.module, "is_transposed", False) else tensor
         stores_inputs_first = is_conv1d(self.module) or getattr(self.module, "transposed", False) is True
         return tensor.transpose(0, 1) if stores_inputs_first else tensor
 
@@ -75,7 +88,7 @@ def prune(
     initialiser = make_init_method(method)
     if initialiser is not from_zeros:
         proportion(sparsity, "sparsity")
-    owners = find_targets(model, types, exclude)
+    owners = find_targets(model, types, exclude, "name their types, or exclude them")
     masks = {
         owner: mask_of(owner, initialiser, sparsity, score_shaper) for owner in dict.fromkeys(owners.values())
     }
@@ -85,8 +98,13 @@ def prune(
     return {target.name: masks[owner] for target, owner in owners.items()}
 
 
-def find_targets(model: nn.Module, types: Types | None, exclude: str | Iterable[str]) -> dict[Target, Target]:
-    """Each weight to prune, with its owner: the first of the layers that share it."""
+def find_targets(
+    model: nn.Module, types: Types | None, exclude: str | Iterable[str], advice: str
+) -> dict[Target, Target]:
+    """Each weight to prune, with its owner: the first of the layers that share it.
+
+    `advice` says what to do where most weights are in layers of other types.
+    """
     owners: dict[Target, Target] = {}
     first_use: dict[Address, Target] = {}
     excluded, protected = _protected(model, [exclude] if isinstance(exclude, str) else list(exclude))
@@ -98,7 +116,7 @@ def find_targets(model: nn.Module, types: Types | None, exclude: str | Iterable[
                 "so they cannot be pruned apart: exclude them"
             )
     if types is None or not owners:  # whoever names types has chosen to leave the others
-        _warn_if_most_is_left(model, [target.weight for target in first_use.values()], protected)
+        _warn_if_most_is_left(model, [target.weight for target in first_use.values()], protected, advice)
     return owners
 
 
@@ -106,7 +124,9 @@ def _view(weight: torch.Tensor) -> tuple[object, ...]:
     return weight.shape, weight.stride()
 
 
-def _warn_if_most_is_left(model: nn.Module, pruned: list[torch.Tensor], protected: set[Address]) -> None:
+def _warn_if_most_is_left(
+    model: nn.Module, pruned: list[torch.Tensor], protected: set[Address], advice: str
+) -> None:
     """Embeddings do not count, as they are looked up and never multiplied."""
     seen = protected | set(map(_address, pruned))
     left: Counter[str] = Counter()
@@ -119,7 +139,7 @@ def _warn_if_most_is_left(model: nn.Module, pruned: list[torch.Tensor], protecte
     if left.total() > done:
         warnings.warn(
             f"prune passed over {left.total() / (left.total() + done):.0%} of the model's weights, in "
-            f"{', '.join(name for name, _ in left.most_common(3))}: name their types, or exclude them",
+            f"{', '.join(name for name, _ in left.most_common(3))}: {advice}",
             stacklevel=5,
         )
 
@@ -178,6 +198,8 @@ def _targets(
         if isinstance(module, nn.MultiheadAttention):
             present = [field for field in _PROJECTIONS if getattr(module, field) is not None]
             fields = {f"{name}.{field}" if name else field: field for field in present}
+        elif not hasattr(module, "weight") and (own := _matrices(module)):
+            fields = {f"{name}.{field}" if name else field: field for field in own}
         else:
             fields = {name: "weight"}
         parameters = dict(module.named_parameters(recurse=False, remove_duplicate=False))
@@ -194,13 +216,26 @@ def _targets(
                 yield Target(key, module, parameters[field])
 
 
+def _matrices(module: nn.Module) -> list[str]:
+    """Of a module that names its weights in its own way, such as an LSTM or a mixture's stacked experts."""
+    own = module.named_parameters(recurse=False)
+    return [field for field, weight in own if weight.ndim > 1 and "bias" not in field]
+
+
 def mask_of(
     target: Target, initialiser: InitMethod, sparsity: Sparsity, shaper: ScoreShaper | None
 ) -> torch.Tensor:
     with target.named_in_errors():
-        matrix = target.matrix()
-        mask = initialiser(matrix, sparsity, shaper, matrix.device)
-        if not isinstance(mask, torch.Tensor) or mask.dtype != torch.bool or mask.shape != matrix.shape:
-            found = f"{mask.dtype} {tuple(mask.shape)}" if torch.is_tensor(mask) else type(mask).__name__
-            raise ValueError(f"the initialiser returned {found}, expected torch.bool {tuple(matrix.shape)}")
-    return target.stored(mask)
+        whole = target.matrix()
+        masks = [
+            _checked(initialiser(matrix, sparsity, shaper, matrix.device), matrix)
+            for matrix in (whole.chunk(target.count) if target.count > 1 else [whole])
+        ]
+    return target.stored(torch.cat(masks) if len(masks) > 1 else masks[0])
+
+
+def _checked(mask: object, matrix: torch.Tensor) -> torch.Tensor:
+    if not isinstance(mask, torch.Tensor) or mask.dtype != torch.bool or mask.shape != matrix.shape:
+        found = f"{mask.dtype} {tuple(mask.shape)}" if isinstance(mask, torch.Tensor) else type(mask).__name__
+        raise ValueError(f"the initialiser returned {found}, expected torch.bool {tuple(matrix.shape)}")
+    return mask

@@ -185,3 +185,46 @@ def test_bad_input_names_its_cause_and_changes_nothing(case, options, message):
 def test_a_model_cannot_teach_itself(case):
     with pytest.raises(ValueError, match="shares weights"):
         recover(case[0], case[0], case[2])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (torch.float32, {"autocast": True}),
+        (torch.bfloat16, {}),
+        (torch.float16, {"autocast": True}),
+        (torch.float32, {"sparsity": 0.05, "learning_rate": 1.0}),
+    ],
+)
+def test_the_loss_is_that_of_the_model_as_it_will_run_and_never_rises(dtype, options):
+    teacher, batches = mlp().to(dtype), correlated(128, 16).to(dtype).split(32)
+    model = copy.deepcopy(teacher)
+    sparsify.prune(model, 0.1 if "sparsity" in options else 0.02)
+    before = error(model, teacher, batches[0])
+    found = recover(model, teacher, batches, steps=48, **{"learning_rate": 0.002} | options)
+    after = error(model, teacher, batches[0])
+    assert (found.loss_before, found.loss_after) == pytest.approx((before, after), rel=1e-4)
+    assert after <= before
+
+
+def test_a_few_batches_are_not_learnt_by_heart():
+    teacher, x = nn.Linear(64, 64), torch.randn(2000, 64)
+    model = copy.deepcopy(teacher)
+    sparsify.prune(model, 0.5)  # on independent inputs, no other values of the kept weights do better
+    before = error(model, teacher, x)
+    recover(model, teacher, torch.randn(24, 64).split(8), steps=60)
+    assert error(model, teacher, x) <= before
+
+
+def test_a_rate_that_diverges_as_sparsity_rises_does_no_worse_than_no_training(case):
+    model, teacher, batches = case
+    untrained = copy.deepcopy(model)
+    sparsify.prune(untrained, 0.6)
+    recover(model, teacher, batches, steps=24, sparsity=0.6, learning_rate=100)
+    assert error(model, teacher, batches[0]) < 1.2 * error(untrained, teacher, batches[0])
+
+
+def test_training_goes_on_inside_the_callers_autocast(case):
+    with torch.autocast("cpu"):
+        found = recover(*case, steps=80, autocast=True)
+    assert found.loss_after < 0.5 * found.loss_before

@@ -14,7 +14,7 @@ from sparta_tune.jobs import sweep as sweeping
 from sparta_tune.model.duel import duel
 from sparta_tune.store import Cache
 from sparta_tune.tuning import Tuner
-from tests.calibration.models import tiny
+from tests.calibration.models import Growing, saved_text_model
 
 
 @pytest.fixture(autouse=True)
@@ -217,22 +217,6 @@ def test_quality_stands_beside_speed_for_each_pattern_and_precision(copies, tmp_
     assert all(label in (tmp_path / "sweep.svg").read_text() for label in ["2:4 int8", "dense int8", "error"])
 
 
-def saved_text_model(kind):
-    model, words = tiny(kind), ["[UNK]", *(f"w{index}" for index in range(49))]
-    import tokenizers
-    import transformers
-
-    tokenizer = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "[UNK]")
-    )
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained("saved")
-    model.save_pretrained("saved")
-    ids = torch.randint(1, 50, (5, 256))
-    Path("own.txt").write_text(" ".join(words[index] for index in ids.flatten()))
-    return model, ids[4:]
-
-
 @pytest.mark.parametrize(("kind", "metric"), [("llama", "perplexity"), ("bert", "cosine")])
 def test_the_command_takes_a_models_folder_and_judges_it_on_the_end_of_a_text(cli, copies, kind, metric):
     model, end = saved_text_model(kind)
@@ -250,3 +234,15 @@ def test_the_command_takes_a_models_folder_and_judges_it_on_the_end_of_a_text(cl
     assert (copies[0].lm_head if kind == "llama" else copies[0].pooler.dense).weight.all()
     Path("own.txt").write_text("w1 w2")
     assert "the text is too short" in cli.refuses(*arguments.split())
+
+
+def test_a_metric_leaves_no_trace_in_the_original_and_draws_the_same_for_each_copy():
+    model, draws = Growing(), []
+
+    def error(other):
+        draws.append(x := torch.randn(2, 12, 16))
+        return (other(x) - model(x)).norm()
+
+    options = {"sparsities": [0.5], "blocks": [(1, 1)], "time_budget": 0}
+    sparta_tune.sweep(model, torch.randn(2, 4, 16), metric=error, **options)
+    assert len(model.table) == model.length == 4 and torch.equal(*draws)

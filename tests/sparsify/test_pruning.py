@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 from torch.nn.utils import prune as torch_prune
 
-from sparta_tune.sparsify import Runs, prune, topk
+from sparta_tune.sparsify import Blocks, Runs, prune, topk
 from sparta_tune.sparsify.layers import is_conv1d
 
 
@@ -157,3 +157,22 @@ def test_passing_over_most_weights_warns_before_any_has_changed():
 )
 def test_embeddings_small_parts_and_the_users_own_choices_give_no_warning(other, options):
     assert list(prune(nn.Sequential(nn.Linear(8, 8), other), 0.5, **options)) == ["0"]
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_each_stacked_expert_is_pruned_as_a_linear_layer_would_be(is_transposed):
+    experts, layers = Experts(), [nn.Linear(8, 8) for _ in range(3)]
+    experts.is_transposed, experts.up_bias = is_transposed, nn.Parameter(torch.randn(3, 8))
+    for layer, matrix, scale in zip(layers, experts.up.data, (1, 10, 100), strict=True):
+        layer.weight.data.copy_(matrix.mul_(scale).T if is_transposed else matrix.mul_(scale))
+        prune(layer, 0.5, score_shaper=Blocks(1, 4))
+    assert list(prune(experts, 0.5, score_shaper=Blocks(1, 4), types=Experts)) == ["up"]
+    assert torch.equal(
+        experts.up.mT if is_transposed else experts.up, torch.stack([x.weight for x in layers])
+    )
+
+
+def test_a_recurrent_layer_is_pruned_once_its_type_is_named():
+    model = nn.LSTM(8, 8)
+    assert list(prune(model, 0.5, types=nn.LSTM)) == ["weight_ih_l0", "weight_hh_l0"]
+    assert [float((weight == 0).float().mean()) for weight in model.parameters()] == [0.5, 0.5, 0, 0]
