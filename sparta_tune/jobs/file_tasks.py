@@ -2,6 +2,7 @@
 
 import fnmatch
 import functools
+import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -37,6 +38,9 @@ class _Part(NamedTuple):
 
 _ALWAYS_TUNED = 1 << 24
 """Entries in the largest matrix that is tuned however little of it a file holds."""
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+_CONV1D_LAYERS = ("c_attn", "q_attn", "c_proj", "c_fc")
+"""In those models of transformers, these store `(in, out)`. Others have linear layers of the same names."""
 
 
 class _Skipped(ValueError):
@@ -89,10 +93,15 @@ def _layers(path: Path, task: FilesTask) -> Mapping[str, Callable[[], list[_Part
         found[name] = found.pop(f"{name}_mask")
         del found[f"{name}_orig"]
     has_bitmasks = any(entry.layout == "bitmask" for entry in found.values())
+    has_conv1d, turned = _model_type(path) in _CONV1D_MODELS, task.model_copy(update={"transposed": True})
+
+    def task_of(name: str) -> FilesTask:
+        return turned if has_conv1d and _layer_name(name).rpartition(".")[2] in _CONV1D_LAYERS else task
+
     chosen = {
-        name: functools.partial(_as_bitmap, name, found[name], task)
+        name: functools.partial(_as_bitmap, name, found[name], task_of(name))
         if has_bitmasks and found[name].layout != "compressed"
-        else functools.partial(_parts, name, found[name], task, name in by_tool)
+        else functools.partial(_parts, name, found[name], task_of(name), name in by_tool)
         for name in sorted(found)
         if any(fnmatch.fnmatchcase(name, pattern) for pattern in task.include)
         and not any(fnmatch.fnmatchcase(name, pattern) for pattern in task.exclude)
@@ -104,6 +113,16 @@ def _layers(path: Path, task: FilesTask) -> Mapping[str, Callable[[], list[_Part
             f"include and exclude leave none of its weights, which have names like {min(found)!r}"
         )
     return chosen
+
+
+def _model_type(path: Path) -> object:
+    """By the transformers config beside a checkpoint, if there is one."""
+    try:
+        return json.loads(((path if path.is_dir() else path.parent) / "config.json").read_bytes())[
+            "model_type"
+        ]
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
 
 
 def _layer_name(tensor: str) -> str:

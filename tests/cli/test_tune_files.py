@@ -97,6 +97,16 @@ def test_a_square_conv1d_needs_its_option(cli):
     torch.testing.assert_close(layer(x), x @ layer.weight + layer.bias)
 
 
+def test_the_config_tells_which_layers_are_conv1d(cli):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "vocab_size": 20, "tie_word_embeddings": False}
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).eval()
+    sparta_tune.sparsify.prune(model, 0.8)
+    model.save_pretrained("saved")
+    cli("tune", "saved", "--rows", 8)
+    assert kernels(model, torch.arange(8)[None]) == ["good"] * 5
+
+
 def test_the_stacked_projections_of_attention(cli):
     attention = nn.MultiheadAttention(WIDTH, 2).eval()
     attention.in_proj_weight.data = pruned(outs=3 * WIDTH).weight.data
