@@ -25,9 +25,7 @@ def main() -> None:
     parser.add_argument(
         "--model", default="sentence-transformers/all-MiniLM-L6-v2", help="hub name or folder"
     )
-    parser.add_argument(
-        "--text", type=Path, help="a UTF-8 file like your real inputs; default: Python's help"
-    )
+    parser.add_argument("--text", type=Path, help="a text file like your real inputs; default: Python's help")
     parser.add_argument("--sparsity", type=float, default=0.7, help="the share of weights to drop")
     parser.add_argument("--block", type=int, nargs=2, default=(1, 1), metavar=("OUT", "IN"), help="as 1 4")
     parser.add_argument("--recover", type=float, default=60, metavar="SECONDS", help="how long to train")
@@ -65,8 +63,8 @@ def main() -> None:
     report = tune("tuned, int8", model, precision="int8", fuse=True)
     tune("dense, int8", dense, precision="int8", fuse=True)
 
-    # 4. Save. The weights are an ordinary checkpoint, and the winners are already in the folder.
-    steps["tuned, int8"].save_pretrained(folder)
+    # 4. Save. An ordinary checkpoint, with its tokenizer and pooling. The winners are already there.
+    task.save(steps["tuned, int8"], folder)
 
     # 5. Load, as a server would: nothing is searched.
     served = steps["saved and loaded"] = type(dense).from_pretrained(folder).eval()

@@ -41,7 +41,7 @@ def sweep(
     ] = None,
     text: Annotated[
         Path | None,
-        Option(help="For a text model: a UTF-8 file to calibrate and judge on. Default: Python's help."),
+        Option(help="For a text model: a text file to calibrate and judge on. Default: Python's help."),
     ] = None,
     dtype: Annotated[
         str | None, Option(help="For a layer shape (default: float32) or a text model (default: its own).")

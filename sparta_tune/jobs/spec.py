@@ -2,7 +2,6 @@
 
 import contextlib
 import difflib
-import json
 import os
 import pkgutil
 import sys
@@ -16,6 +15,7 @@ from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Posi
 
 from sparta_tune.checkpoints import CHECKPOINT_SUFFIXES
 from sparta_tune.checkpoints.folders import checkpoint_files
+from sparta_tune.jobs.text_files import read_start
 from sparta_tune.masks.files import SUFFIXES
 from sparta_tune.ops import PRECISIONS
 
@@ -225,12 +225,12 @@ def read_job(path: Path, in_tasks: dict[str, Any] | None = None, **overrides: An
     """`overrides` replace the file's settings, and `in_tasks` the keys of each of its tasks."""
     if path.stat().st_size > _LARGEST_FILE:
         raise ValueError(f"{path} is larger than a job file may be ({_LARGEST_FILE >> 20} MiB)")
-    data = path.read_bytes()
+    text = read_start(path, _LARGEST_FILE)
     try:
-        table = tomllib.loads(data.decode(json.detect_encoding(data)))
+        table = tomllib.loads(text)
     except ValueError as error:
-        hint = "; put a path with backslashes in 'single quotes'" if b"\\" in data else ""
-        raise ValueError(f"{path} is not a TOML file in UTF-8: {error}{hint}") from None
+        hint = "; put a path with backslashes in 'single quotes'" if "\\" in text else ""
+        raise ValueError(f"{path} is not a TOML file: {error}{hint}") from None
     if table.get("version", VERSION) != VERSION:
         raise ValueError(f"{path}: version is {table['version']!r}, and this release reads version {VERSION}")
     for task in table["task"] if isinstance(table.get("task"), list) else ():

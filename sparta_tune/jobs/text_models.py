@@ -1,5 +1,6 @@
 """A Hugging Face text model with all that pruning it takes: batches cut from plain text, and a metric."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
@@ -7,6 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from sparta_tune.calibration.batches import evaluating, run
+from sparta_tune.jobs.sentence_modules import SentenceModules
+from sparta_tune.jobs.text_files import read_start
+from sparta_tune.model.sample import Sample
 
 Batch = dict[str, Tensor]
 
@@ -19,17 +25,13 @@ _HELD_OUT = 5
 _MOST_CHARACTERS = 2**22
 
 
-def read_text(path: Path | None) -> str:
-    """The start of a UTF-8 file, or the help topics that come with Python."""
+def read_text(path: str | os.PathLike[str] | None) -> str:
+    """The start of a text file, or the help topics that come with Python."""
     if path is None:
         from pydoc_data.topics import topics
 
         return "\n".join(topics.values())
-    try:
-        with path.open(encoding="utf-8") as file:
-            return file.read(_MOST_CHARACTERS)
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: {error}") from None
+    return read_start(path, _MOST_CHARACTERS)
 
 
 class TextModel:
@@ -45,11 +47,14 @@ class TextModel:
                 f"{kind.__name__} does not run on text alone: "
                 "give a module:function that returns the model and its sample inputs"
             )
+        self._modules, self._device = SentenceModules(str(name)), device
+        if self._modules.has_pooling and issubclass(kind, transformers.GenerationMixin):
+            kind = transformers.AutoModel  # an embedding model that began as a language model
         self._generates = issubclass(kind, transformers.GenerationMixin)
         length = _LENGTHS["language model" if self._generates else "encoder"]
         length = min(length, getattr(config, "max_position_embeddings", length))
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        windows = _windows(tokenizer, text, length)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        windows = _windows(self.tokenizer, text, length)
         if len(windows) < _HELD_OUT:
             raise ValueError(f"the text is too short: it needs at least {_HELD_OUT * length} tokens")
         self.model = kind.from_pretrained(name, dtype=dtype, trust_remote_code=False).to(device).eval()
@@ -70,21 +75,22 @@ class TextModel:
         return [name for name, m in self.model.named_modules() if isinstance(m, nn.Linear) and m not in body]
 
     def metric(self) -> Callable[[nn.Module], float]:
-        """On the last fifth of the text. An encoder is compared with the model as it is now."""
+        """On the last fifth of the text. An encoder is compared with the model as it is now, once pooled."""
         batches = self._batches(self._parts[1], _JUDGED_TOKENS)
 
-        @torch.no_grad()
         def perplexity(model: nn.Module) -> float:
-            losses = [model(**batch, labels=batch["input_ids"]).loss.item() for batch in batches]
+            losses = [_output(model, batch | {"labels": batch["input_ids"]}).loss.item() for batch in batches]
             mean = fmean(losses, [len(batch["input_ids"]) for batch in batches])
             return float(torch.tensor(mean, dtype=torch.float64).exp())
 
-        @torch.no_grad()
-        def embeddings(model: Any) -> Tensor:
-            return torch.cat([model.base_model(**batch)[0].float().mean(1) for batch in batches])
-
         if self._generates:
             return perplexity
+        pool = self._modules.pool(self._device)
+
+        @torch.no_grad()
+        def embeddings(model: Any) -> Tensor:
+            return torch.cat([pool(_output(model.base_model, batch)) for batch in batches])
+
         dense = embeddings(self.model)
 
         def cosine(model: nn.Module) -> float:
@@ -92,11 +98,23 @@ class TextModel:
 
         return cosine
 
+    def save(self, model: Any, folder: str | os.PathLike[str]) -> None:
+        """Save a copy of `self.model` with the original's tokenizer, pooling and later modules."""
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        model.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+        self._modules.save(Path(folder))
+
     @staticmethod
     def _batches(windows: Tensor, tokens: int | None) -> list[Batch]:
         length = windows.shape[1]
         taken = windows[: tokens and max(1, tokens // length)]
         return [{"input_ids": ids} for ids in taken.split(_BATCH_TOKENS // length)]
+
+
+def _output(model: nn.Module, batch: Batch) -> Any:
+    with evaluating(model):
+        return run(Sample(model, batch))
 
 
 def _windows(tokenizer: Any, text: str, length: int) -> Tensor:

@@ -95,7 +95,13 @@ def test_a_missing_job_file(cli):
 
 
 @pytest.mark.parametrize(
-    ("mark", "encoding"), [(b"", "utf-8"), (codecs.BOM_UTF8, "utf-8"), (codecs.BOM_UTF16_LE, "utf-16-le")]
+    ("mark", "encoding"),
+    [
+        (b"", "utf-8"),
+        (codecs.BOM_UTF8, "utf-8"),
+        (codecs.BOM_UTF16_LE, "utf-16-le"),
+        (codecs.BOM_UTF16_BE, "utf-16-be"),
+    ],
 )
 def test_a_file_saved_on_windows_with_paths_relative_to_it(cli, mark, encoding):
     Path("jobs/masks").mkdir(parents=True)
@@ -104,6 +110,12 @@ def test_a_file_saved_on_windows_with_paths_relative_to_it(cli, mark, encoding):
     Path("jobs/job.toml").write_bytes(mark + text.encode(encoding))
     assert cli("run", "jobs/job.toml", "--json").statuses == [("jobs/masks/größe.npz", "tuned")]
     assert len(list(Path("jobs/logs").glob("*.jsonl"))) == 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-32", "cp1252"])
+def test_a_file_whose_encoding_would_be_a_guess_is_refused(cli, encoding):
+    Path("job.toml").write_bytes(f"# größe\n{GOOD}".encode(encoding))
+    assert "save it as UTF-8" in cli.refuses("run", "job.toml")
 
 
 def test_options_override_the_file_and_check_does_no_work(cli, job):

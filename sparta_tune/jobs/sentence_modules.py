@@ -1,0 +1,79 @@
+"""What Sentence Transformers keeps beside a model's weights: its pooling, and the modules after that."""
+
+import importlib.util
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Pool = Callable[[Any], Tensor]
+"""From a transformer's output on texts with no padding to their embeddings."""
+
+_LIST = "modules.json"
+_SETTINGS = (_LIST, "config_sentence_transformers.json", "sentence_bert_config.json")
+
+
+class SentenceModules:
+    """Those of a folder or a hub name. A plain checkpoint has none, and is pooled by its mean."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._files = name, _read(name, _SETTINGS)
+        listed = json.loads(self._files.get(_LIST, b"[]"))
+        self._kinds = [module["type"].rpartition(".")[2] for module in listed]
+        self._folders = [module["path"] for module in listed]
+        for folder in filter(None, self._folders):
+            if Path(folder).is_absolute() or ".." in Path(folder).parts:
+                raise ValueError(f"{_LIST} names {folder!r}, which is outside of the model's folder")
+        if patterns := [f"{each}/{below}" for each in self._folders if each for below in ("*", "**/*")]:
+            self._files |= _read(name, patterns)
+
+    @property
+    def has_pooling(self) -> bool:
+        return "Pooling" in self._kinds
+
+    def pool(self, device: str) -> Pool:
+        if not self.has_pooling or self._is_mean():
+            return lambda output: output[0].float().mean(1)
+        if not importlib.util.find_spec("sentence_transformers"):
+            raise ImportError(f"the pooling of {self._name} needs `pip install sentence-transformers`")
+        from sentence_transformers import SentenceTransformer
+
+        whole = SentenceTransformer(self._name, device="cpu", trust_remote_code=False)
+        modules = nn.Sequential(*list(whole)[1:]).to(device, torch.float32).eval()
+
+        def pool(output: Any) -> Tensor:
+            tokens = output[0].float()
+            features = {"token_embeddings": tokens, "attention_mask": torch.ones_like(tokens[..., 0]).long()}
+            if output.hidden_states:
+                features["all_layer_embeddings"] = [each.float() for each in output.hidden_states]
+            embeddings: Tensor = modules(features)["sentence_embedding"]
+            return embeddings
+
+        return pool
+
+    def save(self, folder: Path) -> None:
+        for file in _SETTINGS:  # or those of another model, saved here before, would describe this one
+            (folder / file).unlink(missing_ok=True)
+        for file, content in self._files.items():
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            (folder / file).write_bytes(content)
+
+    def _is_mean(self) -> bool:
+        """Up to the embedding's length, which a cosine does not see."""
+        if self._kinds[1:] not in (["Pooling"], ["Pooling", "Normalize"]):
+            return False
+        config = json.loads(self._files[f"{self._folders[1]}/config.json"])
+        modes = {key: value for key, value in config.items() if key.startswith("pooling_mode") and value}
+        return modes in ({"pooling_mode_mean_tokens": True}, {"pooling_mode": "mean"})
+
+
+def _read(name: str, patterns: Sequence[str]) -> dict[str, bytes]:
+    """The model's files that match, by their paths in its folder."""
+    from huggingface_hub import snapshot_download
+
+    root = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=list(patterns)))
+    paths = [path for pattern in patterns for path in root.glob(pattern) if path.is_file()]
+    return {path.relative_to(root).as_posix(): path.read_bytes() for path in paths}
