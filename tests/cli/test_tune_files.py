@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.nn.utils import prune
 
-from sparta_tune import checkpoints, load
+from sparta_tune import checkpoints, load, sparsify
 from sparta_tune.store import Cache, read_trials
 from tests.cli.helpers import contents, mask_file
 from tests.tuning.helpers import WIDTH, assert_right, finish, inputs, pruned, stack, start
@@ -101,7 +101,7 @@ def test_the_config_tells_which_layers_are_conv1d(cli):
     transformers = pytest.importorskip("transformers")
     sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "vocab_size": 20, "tie_word_embeddings": False}
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).eval()
-    sparta_tune.sparsify.prune(model, 0.8)
+    sparsify.prune(model, 0.8)
     model.save_pretrained("saved")
     cli("tune", "saved", "--rows", 8)
     assert kernels(model, torch.arange(8)[None]) == ["good"] * 5
