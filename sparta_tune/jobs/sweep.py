@@ -147,7 +147,8 @@ def _measure(
 
 def _score(metric: Callable[[nn.Module], Any], model: nn.Module, dense: nn.Module) -> float:
     """A metric may run the original too, to compare with. Each call gets the same random numbers."""
-    with Sample(dense, metric).undisturbed(), Sample(model, metric).undisturbed():
+    original, copy = Sample(dense, metric), Sample(model, metric)
+    with original.undisturbed(), original.isolated(), copy.undisturbed():
         value = metric(model)
     if not (value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, numbers.Real)):
         raise ValueError(f"metric must return one number, not {value!r:.80}")
