@@ -102,8 +102,8 @@ class Distillation:
             output = _call(self._teacher, batch)
 
         def filled(tensor: Tensor, value: float) -> Tensor:
-            where = padding.marks.padding(tensor)
-            return tensor if where is None else tensor.masked_fill(where, value)
+            where = padding.marks.padding(tensor)  # all of it, where a model pools at a padded place
+            return tensor if where is None or where.all() else tensor.masked_fill(where, value)
 
         expected = output if self._loss else _compared(output)
         tensors = list(tensors_in(expected))

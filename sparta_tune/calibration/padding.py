@@ -62,7 +62,7 @@ class Padding:
         if not (given.keys() & {*_MASKS, "labels", "encoder_hidden_states"}):
             return
         with unwatched():
-            self._read_labels(module, names, given)
+            self._read_labels(module, given)
             for name in [name for name in _MASKS if name in given]:
                 self._read_mask(module, names, given, name)
         if self.marks:
@@ -88,7 +88,7 @@ class Padding:
             if any(self._mark(x, layout) for layout in layouts):
                 self._mark(mask, keep, MIXED)  # a key that is kept makes no padded query real
 
-    def _read_labels(self, module: nn.Module, names: list[str], given: dict[str, Tensor]) -> None:
+    def _read_labels(self, module: nn.Module, given: dict[str, Tensor]) -> None:
         """Labels of -100 stand in for a mask only where a model predicts each token from those before it."""
         tokens = [given[key] for key in _TOKENS if key in given]
         if self._labels is not None and "encoder_hidden_states" in given:
@@ -98,7 +98,7 @@ class Padding:
             is_labelled = given["labels"] != _IGNORED
             keep = is_labelled.flip(1).cumsum(1).flip(1) > 0  # a prompt, before the last label, is input
             targets = [given[key] for key in _TARGETS if key in given]
-            if not set(_TARGETS) & set(names):
+            if not getattr(getattr(module, "config", None), "is_encoder_decoder", False):
                 for x in tokens * ("attention_mask" not in given):
                     self._mark(x, keep | ~is_labelled.any(1, keepdim=True))
             elif "decoder_attention_mask" not in given:

@@ -125,6 +125,14 @@ def test_labels_pad_the_end_of_a_causal_models_input_and_never_its_prompt():
     assert_alike(build("llama", "ForCausalLM"), {"input_ids": IDS, "labels": labels}, each(IDS, RIGHT))
 
 
+def test_the_labels_of_a_wrapped_encoder_decoder_do_not_hide_its_source():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(task_type="SEQ_2_SEQ_LM", init_lora_weights=False)
+    model, (targets, alone) = peft.get_peft_model(build("t5", "ForSeq2SeqLM"), config), with_targets("labels")
+    alone = [{"input_ids": ids[None]} | labels for ids, labels in zip(IDS, alone, strict=True)]
+    assert_alike(model, {"input_ids": IDS} | targets, alone)
+
+
 def test_the_labels_of_a_masked_language_model_hide_nothing():
     assert_alike(build("bert", "ForMaskedLM"), {"input_ids": IDS, "labels": IDS.where(RIGHT, -100)}, [IDS])
 
@@ -180,6 +188,15 @@ def test_recover_judges_an_encoder_decoder_on_its_real_targets(how):
     sparsify.prune(model, 0.5)
     batch = {"input_ids": IDS, "attention_mask": RIGHT.long()} | with_targets(how)[0]
     ours, theirs = (m(**batch).logits[OF_TARGETS].log_softmax(-1) for m in (model, teacher))
+    expected = (theirs.exp() * (theirs - ours)).sum(-1).mean().item()
+    assert first_loss(teacher, model, batch) == pytest.approx(expected, rel=1e-4)
+
+
+def test_recover_judges_an_output_that_is_pooled_at_a_padded_place():
+    model = copy.deepcopy(teacher := build("bert", "ForSequenceClassification", initializer_range=0.5))
+    sparsify.prune(model, 0.5)
+    batch = {"input_ids": IDS[1:], "attention_mask": LEFT[1:].long()}
+    ours, theirs = (m(**batch).logits.log_softmax(-1) for m in (model, teacher))
     expected = (theirs.exp() * (theirs - ours)).sum(-1).mean().item()
     assert first_loss(teacher, model, batch) == pytest.approx(expected, rel=1e-4)
 
