@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from sparta_tune import released_paths as released_paths
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # A wheel holds kernels/, templates/ and tuning_logs/ inside this package; a checkout holds them beside it.
 if not (Path(__file__).parent / "kernels").is_dir():

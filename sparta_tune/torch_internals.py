@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import functools
+import inspect
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -70,9 +71,9 @@ def unwatched() -> Iterator[None]:
 
 def watching_operators(after: Callable[[Any, Any, Any, Any], None]) -> contextlib.AbstractContextManager[Any]:
     """Calls `after(operator, args, kwargs, output)` for each of the operators that others are made of."""
-    base: Any = _find("utils._python_dispatch.TorchDispatchMode", contextlib.nullcontext)
+    from torch.utils._python_dispatch import TorchDispatchMode  # which torch documents
 
-    class Watcher(base):
+    class Watcher(TorchDispatchMode):
         supports_higher_order_operators = True
 
         def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -266,6 +267,8 @@ class Traced:
     """
 
     def __init__(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        from unittest import mock
+
         from torch._dynamo import config, convert_frame, utils
         from torch.fx.experimental import _config as shapes
 
@@ -282,6 +285,10 @@ class Traced:
         settings |= {"record_runtime_overhead": False} if hasattr(config, "record_runtime_overhead") else {}
         with (
             convert_frame.compile_lock,
+            # Its wrapper would rewind the random numbers that other threads draw meanwhile.
+            mock.patch.object(convert_frame, "trace_frame", inspect.unwrap(convert_frame.trace_frame)),
+            torch._C._PreserveDispatchKeyGuard(),  # type: ignore[attr-defined]
+            torch.set_grad_enabled(torch.is_grad_enabled()),
             config.patch(settings),
             shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
             utils.get_metrics_context(),

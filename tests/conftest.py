@@ -49,3 +49,17 @@ def winners_stay_bound(monkeypatch):
         "_MODEL_SECONDS": 0,
     }.items():
         monkeypatch.setattr(f"sparta_tune.model.audit.{name}", value)
+
+
+@pytest.fixture
+def kernels_win(monkeypatch):
+    """Each race is run, and the kernel wins it whatever the clock says."""
+    monkeypatch.setattr("sparta_tune.tuning.playoff.Look.pays", True)
+    monkeypatch.setattr(
+        "sparta_tune.graph.search._in_turn",
+        lambda runs, *_: [ms for run, ms in zip(runs, (1.0, 2.0), strict=True) if run()],
+    )
+    for module in ("fusing", "audit"):
+        monkeypatch.setattr(
+            f"sparta_tune.model.{module}.duel", lambda first, second, *_: (first() * 0 + 1, second() * 0 + 2)
+        )

@@ -201,7 +201,7 @@ def _checked(
 
 
 def refresh(model: nn.Module) -> None:
-    """Read the weights again, after writes from outside torch, such as those through an older NumPy view."""
+    """Read the weights again, after a write through a bare address."""
     for module in require_module(model).modules():
         for product in patch.products if (patch := patch_of(module)) else ():
             product.forget()

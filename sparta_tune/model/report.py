@@ -52,7 +52,7 @@ class Report:
     interrupted: bool = False
     """Whether Ctrl-C ended the call."""
     error: float | None = None
-    """The model's floating outputs on the sample, tuned against untuned, by relative norm."""
+    """That of the model's worst output on the sample, tuned against untuned, by relative norm."""
     precisions: dict[str, str | None] = field(default_factory=dict)
     """What to give `load` as `precision`, for the same choices."""
     dense_ms: float | None = None

@@ -1,7 +1,7 @@
 """`BitmapLinear`: a linear layer that stores a bit for each weight, and its kept values."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self, cast
 
@@ -122,6 +122,12 @@ class BitmapLinear(CompressedLinear, nn.Linear):
             weight, bias = weight_and_bias(self)
         self._require_own(weight)
         return (self._stand_in or self.operator).call(input, weight, bias, self.training)
+
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        """With an empty int8 one, so that code which sets out to train this very layer gets torch's error."""
+        yield from super().parameters(recurse)
+        if self._int8:
+            yield nn.Parameter(self._int8.weight.new_empty(0), requires_grad=False)
 
     def _matrix(self) -> Tensor:
         stored = self.weight if self.scales is None else (self.weight, self.scales)

@@ -191,3 +191,11 @@ def test_the_best_estimate_is_of_the_kernel_that_fits_the_mask(density, block, e
     )
     best = min(candidates(problem_of(512, 768, density, block), device), key=lambda trial: trial.estimate_ms)
     assert (best.family, best.config.get("shared"), best.config.get("run")) == expected
+
+
+@each_kernel
+def test_a_channel_that_no_weight_reads_sets_no_scale(kernel):
+    weight, x = normal(40, 96, density=0.3), normal(20, 96)
+    weight[:, 7] = 0
+    loud = x.index_fill(1, torch.tensor(7), 1e6)
+    assert torch.equal(layer(kernel, weight)(loud), layer(kernel, weight)(x))

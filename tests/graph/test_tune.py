@@ -11,22 +11,10 @@ from typer.testing import CliRunner
 import sparta_tune
 from sparta_tune.graph import search
 from sparta_tune.graph.capture import captures
-from sparta_tune.model import audit, fusing
-from sparta_tune.tuning.playoff import Look
 from tests.graph.bound import run_fused
 from tests.model.winners import close, pruned, seed
 
-
-@pytest.fixture(autouse=True)
-def fused_wins(monkeypatch):
-    monkeypatch.setattr(Look, "pays", True)
-    monkeypatch.setattr(
-        search,
-        "_in_turn",
-        lambda runs, *_: [ms for run, ms in zip(runs, (1.0, 2.0), strict=True) if run()],
-    )
-    for module in (fusing, audit):
-        monkeypatch.setattr(module, "duel", lambda first, second, *_: (first() * 0 + 1, second() * 0 + 2))
+pytestmark = pytest.mark.usefixtures("kernels_win")
 
 
 def mlp():

@@ -146,3 +146,29 @@ def test_a_reentrant_checkpoint_trains_in_full_precision():
     with torch.no_grad():
         run_sparse(model, X, kernels=2)
     close(checkpoint(model, X.clone().requires_grad_(), use_reentrant=True), twin(X))
+
+
+@pytest.mark.parametrize("in_eval", [False, True])
+def test_eval_mode_runs_int8_with_gradients_on_and_can_still_learn(in_eval):
+    model, twin = with_twin(half_pruned().train(not in_eval))
+    tuned(model, X, **INT8)
+    y = model(X)
+    assert set(sparta_tune.last_call(model).layers.values()) == {"dense_int8" if in_eval else "dense"}
+    ours, theirs = (torch.autograd.grad(y.sum(), m[0].bias)[0] for y, m in [(y, model), (twin(X), twin)])
+    assert error(ours, theirs) < (0.02 if in_eval else 1e-6)
+
+
+@torch.no_grad()
+def test_outlier_channels_are_smoothed_and_stay_in_int8():
+    model, x = nn.Sequential(nn.LayerNorm(96), nn.Linear(96, 40)), torch.randn(32, 96)
+    model[0].weight[:3] *= 1000
+    model[1].weight[:, :3] /= 1000
+    expected, report = model(other := torch.randn(32, 96)), tuned(model, x, **INT8)
+    assert report.precisions == {"1": "int8"} and error(run_sparse(model, other), expected) < 0.03
+
+
+@torch.no_grad()
+def test_a_sample_that_returns_no_tensor_is_judged_by_the_models_outputs():
+    model, twin = with_twin(half_pruned())
+    report = tuned(model, lambda m: str(m(X).argmax()), **INT8)
+    assert report.error == pytest.approx(error(model(X), twin(X)), rel=1e-3)

@@ -248,3 +248,9 @@ def test_lora_learns_on_a_compressed_base_as_on_a_dense_one(precision):
             )
         )
     assert (grads[1] - grads[0]).norm() < (3e-2 if precision else 1e-5) * grads[0].norm()
+
+
+def test_an_int8_layer_that_peft_would_train_is_refused():
+    peft, model = pytest.importorskip("peft"), sparta_tune.compress(dense_model("llama"), precision="int8")
+    with pytest.raises(RuntimeError, match="floating point"):
+        peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]))

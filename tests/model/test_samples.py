@@ -2,13 +2,15 @@
 
 import collections
 import dataclasses
+import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import sparta_tune
-from tests.model.winners import mlp, pruned, seed
+from tests.model.winners import close, mlp, pruned, run_sparse, seed, tuned, with_twin
 
 X = torch.randn(8, 24, generator=torch.Generator().manual_seed(1))
 
@@ -85,3 +87,46 @@ def test_a_key_value_cache_continues_as_if_tune_had_not_run(static, through_func
     sparta_tune.tune(model, sample)
     assert cache.get_seq_length() == 4
     torch.testing.assert_close(model(**inputs).last_hidden_state, model(ids).last_hidden_state[:, 4:])
+
+
+class Growing(nn.Module):
+    """Its table, its length and its notes only make sense together."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers, self.length, self.notes = mlp(), 4, {"grown": []}
+        self.register_buffer("table", torch.arange(4.0)[:, None])
+
+    def forward(self, x):
+        if len(x) > self.length:
+            self.length, self.table, self.longest = len(x), torch.arange(len(x) * 1.0)[:, None], x
+            self.notes["grown"].append(len(x))
+        return self.layers(x + self.table[: len(x)] * len(self.notes["grown"]))
+
+
+@pytest.mark.parametrize("options", [{}, {"precision": "int8"}, {"backward": True}])
+def test_the_models_attributes_are_put_back_with_its_buffers(options):
+    model, twin = with_twin(Growing())
+    tuned(model, X, **options)
+    assert (model.length, model.notes, len(model.table)) == (4, {"grown": []}, 4)
+    assert not hasattr(model, "longest")
+    close(run_sparse(model, X), twin(X), 1e-4)
+
+
+@pytest.mark.usefixtures("kernels_win")
+@pytest.mark.parametrize("fuse", [False, True])
+def test_no_random_numbers_are_used_up(fuse):
+    def draws():
+        return torch.rand(()).item(), np.random.rand(), random.random()
+
+    def seeded():
+        torch.manual_seed(5), np.random.seed(5), random.seed(5)
+
+    model = mlp().eval()
+    model.register_forward_pre_hook(lambda *_: draws() and None)
+    seed(model, X)
+    seeded()
+    sparta_tune.tune(model, X, fuse=fuse, max_trials=1)
+    found = draws()
+    seeded()
+    assert found == draws()

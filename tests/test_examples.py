@@ -1,0 +1,73 @@
+"""Each page's Python runs as printed, on kernels. Searches and training are cut short, and no race is timed."""
+
+import functools
+import re
+
+import pytest
+import torch
+
+import sparta_tune
+from sparta_tune import sparsify
+from sparta_tune.jobs import text_models
+from tests.calibration.models import tiny
+from tests.model.winners import launches, seed
+from tests.test_docs import PAGES
+
+EXAMPLES = {
+    page.name: blocks
+    for page in PAGES
+    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    if "FAMILIES" not in blocks[0] and ".cuda()" not in blocks[0]  # test_docs.py and cuda/test_gpu.py
+}
+
+
+@pytest.fixture
+def quick(monkeypatch, tmp_path, kernels_win):
+    """Each model that an example tunes or loads is then called, and must run its kernels."""
+    tune, load, read_text = sparta_tune.tune, sparta_tune.load, text_models.read_text
+
+    def tuned(model, sample, max_error=None, fuse=False, max_trials=1, **options):
+        seed(model, sample, family="dense_int8" if options.get("precision") else None, **options)
+        report = tune(model, sample, max_error=max_error, fuse=fuse, max_trials=1, **options)
+        check(model, sample, fuse, options.get("precision"))
+        return report
+
+    def loaded(model, sample, **options):
+        report = load(model, sample, **options)
+        check(model, sample, options.get("fuse"), options.get("precision"))
+        return report
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sparta_tune, "tune", tuned)
+    monkeypatch.setattr(sparta_tune, "load", loaded)
+    monkeypatch.setattr(text_models, "read_text", lambda path: read_text(path)[:8000])
+    monkeypatch.setattr(sparsify, "recover", functools.partial(sparsify.recover, steps=2))
+
+
+def check(model, sample, fuse, precision):
+    """A call as the examples make it, with gradients on."""
+    with launches() as counts:
+        if callable(sample):
+            sample(model)
+        elif hasattr(sample, "keys"):
+            model(**sample)
+        else:
+            model(*sample) if isinstance(sample, list | tuple) else model(sample)
+    ran = sparta_tune.last_call(model)
+    if fuse:
+        assert ran.regions and "unfused" not in ran.regions.values(), ran
+    else:
+        assert counts.total()
+    assert bool(precision) == any("int8" in kernel for kernel in ran.layers.values()), ran
+
+
+@pytest.mark.usefixtures("quick")
+@pytest.mark.parametrize("page", EXAMPLES)
+def test_a_pages_examples_run_on_kernels(page):
+    pytest.importorskip("sentence_transformers")
+    language_model = tiny("llama")
+    sparsify.prune(language_model, 0.5, exclude=["lm_head"])
+    language_model.save_pretrained("pruned")
+    names = {"folder": "pruned", "ids": torch.randint(50, (1, 8))}
+    for block in EXAMPLES[page]:
+        exec(compile(block, page, "exec"), names)
