@@ -287,7 +287,7 @@ class Traced:
             convert_frame.compile_lock,
             # Its wrapper would rewind the random numbers that other threads draw meanwhile.
             mock.patch.object(convert_frame, "trace_frame", inspect.unwrap(convert_frame.trace_frame)),
-            torch._C._PreserveDispatchKeyGuard(),  # type: ignore[attr-defined]
+            torch._C._PreserveDispatchKeyGuard(),
             torch.set_grad_enabled(torch.is_grad_enabled()),
             config.patch(settings),
             shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""Each page's Python runs as printed, on kernels. Searches and training are cut short, and no race is timed."""
+"""Each page's Python runs as printed, on kernels. Searches and training are cut short."""
 
 import functools
 import re

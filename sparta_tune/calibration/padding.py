@@ -99,9 +99,9 @@ class Padding:
             keep = is_labelled.flip(1).cumsum(1).flip(1) > 0  # a prompt, before the last label, is input
             targets = [given[key] for key in _TARGETS if key in given]
             if not getattr(getattr(module, "config", None), "is_encoder_decoder", False):
-                for x in tokens * ("attention_mask" not in given):
+                for x in tokens * _hides_nothing(given.get("attention_mask")):
                     self._mark(x, keep | ~is_labelled.any(1, keepdim=True))
-            elif "decoder_attention_mask" not in given:
+            elif _hides_nothing(given.get("decoder_attention_mask")):
                 self._labels = None if targets else is_labelled
                 for x in targets:
                     self._mark(x, keep)
@@ -117,6 +117,10 @@ class Padding:
 @functools.cache
 def _parameters(forward: Callable[..., Any]) -> list[str]:
     return list(inspect.signature(forward).parameters)[1:]
+
+
+def _hides_nothing(mask: Tensor | None) -> bool:
+    return mask is None or bool(_kept("attention_mask", mask).all())
 
 
 def _generates(module: Any) -> bool:

@@ -124,10 +124,11 @@ class Capture(Attachment):
         try:
             with torch.inference_mode(False), torch.set_grad_enabled(learning):
                 like: Call = likeness(call, {})
-                for trace in self.traces:
-                    if trace.serves(like, learning):
-                        return trace
-                return self._trace(call, like, learning)
+                known = next((trace for trace in self.traces if trace.serves(like, learning)), None)
+                found = known or self._trace(call, like, learning)
+            if isinstance(found, Trace) and found.misreads(call, like):
+                return "it calls as_strided, and an argument is a slice"
+            return found
         except Untraceable as error:
             return str(error)
 

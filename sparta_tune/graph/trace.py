@@ -15,7 +15,7 @@ from sparta_tune.graph.surroundings import Surroundings
 from sparta_tune.runtime import library
 from sparta_tune.runtime.dispatch import Slot
 from sparta_tune.runtime.tensors import is_ordinary
-from sparta_tune.torch_internals import Traced, grad_mode_setter
+from sparta_tune.torch_internals import Traced, grad_mode_setter, leaves
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 """A `forward`, and its arguments."""
@@ -43,8 +43,16 @@ class Trace:
         self.grad_modes = {torch.is_grad_enabled()}
         self.has_subgraphs = bool(next(module.children(), None))
         """As for an autograd function, which a trace without gradients would see into."""
+        self._reads_memory = any("as_strided" in code.co_names for code in traced.code)
         self._surroundings = Surroundings(traced.code, [*root.modules(), *traced.read])
         self.run = traced.function(_function(module))
+
+    def misreads(self, call: Call, like: Call) -> bool:
+        """Whether it would apply the strides of a `likeness` to a slice."""
+        pairs = zip(leaves(call), leaves(like), strict=True) if self._reads_memory else ()
+        return any(
+            isinstance(a, Tensor) and (a.stride() != b.stride() or a.storage_offset()) for a, b in pairs
+        )
 
     def serves(self, call: Call, learning: bool) -> bool:
         return learning in self.grad_modes and self._traced.passes(*call) and self._surroundings.are_same()

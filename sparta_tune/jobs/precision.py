@@ -48,7 +48,6 @@ def judge(tuner: Tuner, model: nn.Module, inputs: Any, task: FactoryTask, result
 
     survey = Survey(model, inputs, None, task.rows, task.backward, task.precision)
     try:
-        accuracy.require_output(survey, task.max_error)
         binding.bind(outcomes := look_up(survey.tasks))
         with survey.sample.undisturbed():
             accuracy.limit_error(survey, outcomes, task.max_error, look_up)

@@ -15,6 +15,7 @@ from sparta_tune.jobs.precision import at_each_precision, judge
 from sparta_tune.jobs.results import Item, Result, one_line
 from sparta_tune.jobs.spec import FactoryTask, FilesTask, Job, OperatorTask, Task, imported
 from sparta_tune.masks import Mask
+from sparta_tune.model.accuracy import require_output
 from sparta_tune.model.precision import lowered
 from sparta_tune.model.sample import Sample
 from sparta_tune.model.survey import Survey
@@ -117,6 +118,7 @@ def model_name(task: FactoryTask) -> str:
 
 def _of_model(model: Any, inputs: Any, rows: list[int], asked: Task, label: str) -> Iterator[Item | Result]:
     with Survey(model, inputs, None, rows, asked.backward, asked.precision) as survey:
+        require_output(survey, asked.max_error if isinstance(asked, FactoryTask) else None)
         is_judged = isinstance(asked, FactoryTask) and asked.max_error != math.inf  # by `load`, at least
         tasks = at_each_precision(survey) if is_judged else survey.tasks
     survey.undo()

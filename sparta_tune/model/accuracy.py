@@ -9,7 +9,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from sparta_tune.model.baseline import without_kernels
-from sparta_tune.model.binding import Outcomes, bind
+from sparta_tune.model.binding import Outcomes, bind, unbind, with_kernels
 from sparta_tune.model.sample import floating
 from sparta_tune.model.smoothing import smoothed
 from sparta_tune.model.survey import Survey, Task
@@ -18,6 +18,8 @@ from sparta_tune.runtime.dispatch import Slot
 
 DEFAULT_MAX_ERROR = 0.1
 """About twice what int8 does to the hidden states of pretrained encoders and language models."""
+_MASKED = -9000
+"""Scores below this stand for forbidden choices, and their size would hide the others' error."""
 _MARGIN = 0.9
 _WORST = 1e6
 """Stands for any larger error, so that errors can be added up."""
@@ -51,7 +53,9 @@ def _error(ours: Tensor, theirs: Tensor) -> float:
         return math.inf
     if not (theirs.is_floating_point() or theirs.is_complex()):
         return float((ours != theirs).double().mean())
-    skipped = ~theirs.isfinite()  # such as the scores of forbidden tokens
+    skipped = ~theirs.isfinite()
+    if theirs.is_floating_point() and not (forbidden := (theirs < _MASKED) & (ours < _MASKED)).all():
+        skipped |= forbidden
     error, size = (float(t.masked_fill(skipped, 0).abs().double().norm()) for t in (ours - theirs, theirs))
     return 0.0 if error == 0 else error / size if size and math.isfinite(error) else math.inf
 
@@ -85,7 +89,10 @@ def limit_error(
         for slot in sorted(squares, key=squares.__getitem__, reverse=True):
             if excess > 0 and (whole < _WORST or not raised or squares[slot] >= _WORST):
                 excess -= squares.pop(slot)
-                raised[slot] = (None, *PRECISIONS)[PRECISIONS.index(lowest[slot])]
+                higher = (None, *PRECISIONS)[PRECISIONS.index(lowest[slot])]
+                raised[slot] = None if _rounds_input(slot) else higher
+        stored = [task for task in with_kernels(outcomes) if task.slot in raised and _rounds_input(task.slot)]
+        unbind(outcomes, stored, "rounding its input takes the model past max_error")
         survey.set_precisions(raised)
         known = outcomes | solve([task for task in survey.tasks if task not in outcomes])
         outcomes.clear()
@@ -103,7 +110,17 @@ def _lowest_precisions(survey: Survey) -> dict[Slot, str]:
     used = {
         slot: [binding.precision for binding in slot.bindings if binding.precision] for slot in survey.slots
     }
+    used |= {slot: ["int8"] for slot in survey.slots if _rounds_input(slot)}
     return {slot: max(found, key=PRECISIONS.index) for slot, found in used.items() if found}
+
+
+def is_rounded(survey: Survey) -> bool:
+    return bool(survey.precisions) or any(map(_rounds_input, survey.slots))
+
+
+def _rounds_input(slot: Slot) -> bool:
+    """A weight that is stored in int8 has no kernel of a higher precision, only plain torch."""
+    return any(("storage", "int8") in b.problem.params and not b.kernel.is_dense for b in slot.bindings)
 
 
 @contextlib.contextmanager

@@ -77,7 +77,7 @@ def tune(
         interrupted = tuner.deadline == binding.AT_ONCE
         has_time = not interrupted and tuner.seconds_left > 0
         with survey.sample.undisturbed():
-            if survey.precisions:
+            if accuracy.is_rounded(survey):
                 accuracy.limit_error(
                     survey, outcomes, bound, solve, lambda: has_time and tuner.seconds_left > 0
                 )
@@ -157,7 +157,7 @@ def load(
             outcomes = for_layers(survey.tasks)
             binding.bind(outcomes)
             with survey.sample.undisturbed():
-                if survey.precisions:
+                if accuracy.is_rounded(survey):
                     accuracy.limit_error(survey, outcomes, bound, for_layers)
                 survey.pack()
             fusion = fusing.load(survey, for_regions, bound) if fuse else fusing.Fusion()
@@ -182,7 +182,7 @@ def _checked(
                 whole = audit.check_model(survey, outcomes, seconds)
                 report = replace(report, speedup=whole.dense_ms / whole.tuned_ms, **vars(whole))
                 report = replace(report, time_split=time_split(survey))
-            elif survey.precisions:
+            elif survey.exact:
                 report = replace(report, error=accuracy.relative_error(survey.sample.run(), survey.exact))
             survey.drop_unused_copies()
     except (Exception, KeyboardInterrupt) as error:  # the tuning itself is done

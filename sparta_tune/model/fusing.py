@@ -129,7 +129,7 @@ def _race(fusion: Fusion, cache: Cache) -> None:
 def _is_right(survey: Survey, fusion: Fusion, max_error: float) -> bool:
     """Gives up where the whole model is too far off. Running it also packs the weights."""
     bound = _ROUNDING * max(task.problem.tolerance for task in fusion.outcomes)
-    if survey.precisions:
+    if survey.exact:
         expected, bound = survey.exact, max_error
     else:
         with unfused(survey.model):

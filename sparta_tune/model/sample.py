@@ -19,7 +19,7 @@ from sparta_tune.runtime.tensors import has_memory
 from sparta_tune.torch_internals import map_tensors
 
 _COPIED_PARAMETERS = 16 << 20
-"""Bytes. A write to any other parameter is seen by its version counter, but cannot be undone."""
+"""Bytes. A write to any other parameter is seen, but cannot be undone."""
 _SHORT_SECONDS = 0.005
 _PIPELINE = (
     "for a pipeline, pass its model and a function that runs it: tune(pipe.model, lambda _: pipe(texts))"
@@ -104,10 +104,9 @@ class Sample:
                 return id(tensor) in written
             return id(tensor) in small or not isinstance(tensor, nn.Parameter)
 
-        state, given = Snapshot(copies), Snapshot()
+        state, given = Snapshot(copies, thorough=written is None), Snapshot()
         given.add(arguments)
-        for module in self.model.modules():
-            state.add(vars(module))
+        state.add_model(self.model)
         try:
             with self._random.kept(self._gpus):
                 yield

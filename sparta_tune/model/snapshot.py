@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import random
 import sys
 import types
 from collections import deque
@@ -15,6 +16,7 @@ from torch.nn.parameter import is_lazy
 
 from sparta_tune.graph.capture import IDLE_HOOKS
 from sparta_tune.runtime.tensors import has_memory
+from sparta_tune.runtime.writes import checksum_of
 from sparta_tune.torch_internals import version_counter
 
 _DEEPEST = 8
@@ -23,6 +25,12 @@ _ATOMS = frozenset([bool, int, float, str, bytes, type(None), torch.dtype, torch
 _CONTAINERS = (dict, list, deque, set)
 _RECORDS = (*_CONTAINERS, tuple, types.SimpleNamespace, argparse.Namespace)
 """The standard library's other objects, such as loggers, locks and queues, belong to the whole process."""
+_GENERATORS: dict[type, tuple[Callable[..., Any], Callable[..., Any]]] = {
+    torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
+    random.Random: (random.Random.getstate, random.Random.setstate),
+    np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
+    np.random.Generator: (lambda g: g.bit_generator.state, lambda g, s: setattr(g.bit_generator, "state", s)),
+}
 
 
 class _Place(NamedTuple):
@@ -44,22 +52,41 @@ class _Place(NamedTuple):
 class Snapshot:
     """Holds each thing as it was when first added: containers, objects' attributes, arrays and tensors.
 
-    It holds the values of those tensors that it is told to copy, and of the others only where they lie.
+    It holds the values of those tensors that it is told to copy, and of the others only where they lie. If
+    `thorough`, it also takes their checksums, since no version counter shows a write through `.data`.
     """
 
-    def __init__(self, copies: Callable[[Tensor], bool] = lambda tensor: type(tensor) is Tensor) -> None:
-        self._copies = copies
+    def __init__(
+        self, copies: Callable[[Tensor], bool] = lambda tensor: type(tensor) is Tensor, thorough: bool = False
+    ) -> None:
+        self._copies, self._thorough = copies, thorough
+        self._modules: list[nn.Module] = []
+        self._classes: dict[type, dict[str, Any]] = {}
+        self._generators: dict[Any, Any] = {}
         self._contents: dict[int, tuple[Any, Any]] = {}
         self._slots: dict[int, tuple[Any, dict[Any, Any]]] = {}
-        self._tensors: dict[int, tuple[Tensor, _Place, Tensor | None, int]] = {}
+        self._tensors: dict[int, tuple[Tensor, _Place, Tensor | None, Any]] = {}
         """Each with its place, its values if they were copied, and its version."""
         self._lazy: list[Tensor] = []
+
+    def add_model(self, model: nn.Module) -> None:
+        """With every module that it refers to, registered or not, and the data on their classes."""
+        self._modules.append(model)
+        for module in self._modules:
+            self.add(vars(module))
+            if (kind := type(module)) not in self._classes:
+                self._classes[kind] = _data_of(kind)
+                self.add(list(self._classes[kind].values()))
 
     def add(self, thing: Any, depth: int = _DEEPEST) -> None:
         """With all that it refers to, short of modules, code and this package's own objects."""
         if isinstance(thing, Tensor):
             self._add_tensor(thing)
             return
+        if isinstance(thing, nn.Module) and id(vars(thing)) not in self._contents:
+            self._modules.append(thing)
+        if type(thing) in _GENERATORS:
+            self._generators.setdefault(thing, _GENERATORS[type(thing)][0](thing))
         if not depth or id(thing) in self._contents or not _is_data(thing):
             return
         inner: list[Any] = []
@@ -84,11 +111,17 @@ class Snapshot:
             self._lazy.append(tensor)
         elif id(tensor) not in self._tensors and has_memory(tensor):
             values = tensor.detach().clone() if self._copies(tensor) else None
-            self._tensors[id(tensor)] = tensor, _Place.of(tensor), values, version_counter(tensor)
+            version = self._version(tensor) if values is None else None
+            self._tensors[id(tensor)] = tensor, _Place.of(tensor), values, version
+
+    def _version(self, tensor: Tensor) -> tuple[int, bytes | str]:
+        if not self._thorough:
+            return version_counter(tensor), ""
+        return version_counter(tensor), checksum_of(tensor) if tensor.is_cpu else repr(tensor.sum().item())
 
     def lost(self) -> list[Tensor]:
         """The tensors that have been written or initialised, and whose values it does not hold."""
-        written = [t for t, _, held, v in self._tensors.values() if held is None and v != version_counter(t)]
+        written = [t for t, _, held, v in self._tensors.values() if held is None and v != self._version(t)]
         return written + [tensor for tensor in self._lazy if not is_lazy(tensor)]
 
     def restore(self) -> list[Tensor]:
@@ -102,6 +135,13 @@ class Snapshot:
         for thing, held in self._slots.values():
             for member, value in held.items():
                 member.__set__(thing, value)
+        for generator, state in self._generators.items():
+            _GENERATORS[type(generator)][1](generator, state)
+        for kind, data in self._classes.items():
+            for name in _data_of(kind).keys() - data.keys():
+                delattr(kind, name)
+            for name in [name for name in data if vars(kind).get(name, kind) is not data[name]]:
+                setattr(kind, name, data[name])
         changed = []
         for tensor, place, values, _ in self._tensors.values():
             with torch.inference_mode(tensor.is_inference()):
@@ -130,6 +170,11 @@ def _is_data(thing: Any) -> bool:
         return True
     is_foreign = type(thing).__module__.partition(".")[0] in sys.stdlib_module_names
     return not (is_foreign or isinstance(thing, nn.Module | type | types.ModuleType) or _is_ours(thing))
+
+
+def _data_of(kind: type) -> dict[str, Any]:
+    own = {name: value for name, value in vars(kind).items() if not name.startswith("__")}
+    return {n: v for n, v in own.items() if type(v) in _ATOMS or isinstance(v, (Tensor, *_RECORDS))}
 
 
 def _contents(thing: Any) -> Any:

@@ -95,7 +95,8 @@ class CompressedLinear(nn.Module, ABC):
 
     def _identify(self) -> None:
         """The last step of making or loading one."""
-        self._owner, self._code = self.mask.digest, list(bytes.fromhex(self._digest())[:8])
+        self._owner = self._digest()
+        self._code = list(bytes.fromhex(self._owner)[:8])
         self._mark()
 
     def _mark(self) -> None:

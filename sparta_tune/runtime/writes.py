@@ -58,7 +58,7 @@ class Watcher:
             return token
         mark, checksum = marked(tensor, self.expects_write), None
         if tensor.is_cpu and not is_queued(tensor) and (not mark or (same_view and not self.expects_write)):
-            checksum = _checksum(tensor)
+            checksum = checksum_of(tensor)
         if not same_view or checksum is None or checksum != seen_checksum:
             token = object()
             if same_view and checksum and threading.active_count() > 1:
@@ -102,7 +102,7 @@ class GroupWatcher:
         return token
 
 
-def _checksum(tensor: Tensor) -> bytes:
+def checksum_of(tensor: Tensor) -> bytes:
     import xxhash
 
     start, stop = span(tensor)

@@ -122,7 +122,9 @@ def test_an_encoder_decoder_whose_two_sides_have_one_shape(kind, how):
 
 def test_labels_pad_the_end_of_a_causal_models_input_and_never_its_prompt():
     labels = IDS.where(RIGHT & (torch.arange(8) > 0), -100)
-    assert_alike(build("llama", "ForCausalLM"), {"input_ids": IDS, "labels": labels}, each(IDS, RIGHT))
+    for mask in ({}, {"attention_mask": torch.ones_like(IDS)}):
+        inputs = {"input_ids": IDS, "labels": labels} | mask
+        assert_alike(build("llama", "ForCausalLM"), inputs, each(IDS, RIGHT))
 
 
 def test_the_labels_of_a_wrapped_encoder_decoder_do_not_hide_its_source():

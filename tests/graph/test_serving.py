@@ -124,3 +124,14 @@ def test_a_missing_private_name_costs_only_its_feature(name, monkeypatch):
     model, twin = fused(Block())
     close(model(X), twin(X))
     assert "dense" not in sparta_tune.last_call(model).layers.values()
+
+
+class Windows(Block):
+    def forward(self, x):
+        return super().forward(x.as_strided((len(x) - 1, 2, 24), (x.stride(0), x.stride(0), 1)).mean(1))
+
+
+@torch.no_grad()
+def test_a_slice_keeps_its_own_strides():
+    (model, twin), wide = fused(Windows(), X[0]), torch.randn(18, 48)
+    close(model(wide[:, :24]), twin(wide[:, :24]))

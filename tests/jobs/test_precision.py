@@ -31,9 +31,10 @@ def half_pruned():
     return nn.Sequential(pruned(), nn.Linear(WIDTH, 17)), inputs()
 
 
-def labels():
+def silent():
     model, x = half_pruned()
-    return model, lambda model: model(x).argmax(1)
+    model.register_forward_hook(lambda *_: "no tensor")
+    return model, x
 
 
 def write(text):
@@ -115,8 +116,8 @@ def test_full_stands_for_none(cli):
         (FACTORY.format("half_pruned") + "max_error = nan", "max_error: input should be greater", 2),
         (FILES + 'precision.head = "int8"', "precision names 'head', which matches no layer", 1),
         (
-            FACTORY.format("labels") + 'precision = "int8"\nmax_error = 0.1',
-            "needs a floating-point output",
+            FACTORY.format("silent") + 'precision = "int8"\nmax_error = 0.1',
+            "needs an output to judge",
             1,
         ),
     ],

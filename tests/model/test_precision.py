@@ -172,3 +172,26 @@ def test_a_sample_that_returns_no_tensor_is_judged_by_the_models_outputs():
     model, twin = with_twin(half_pruned())
     report = tuned(model, lambda m: str(m(X).argmax()), **INT8)
     assert report.error == pytest.approx(error(model(X), twin(X)), rel=1e-3)
+
+
+@torch.no_grad()
+def test_the_scores_of_forbidden_choices_hide_no_error():
+    model = half_pruned()
+    expected = model(X)[:, 1:]
+    model.register_forward_hook(lambda _, __, y: y.index_fill(1, torch.tensor(0), -1e9))
+    assert tuned(model, X, **INT8).error == pytest.approx(error(model(X)[:, 1:], expected), rel=1e-3)
+
+
+@torch.no_grad()
+def test_a_layer_that_is_stored_in_int8_keeps_to_the_bound_too():
+    model, x = nn.Sequential(nn.Linear(64, 40, bias=False), nn.Linear(40, 8)), torch.randn(8, 64)
+    x[:, 0] *= 1000
+    model[0].weight[:, 0] = 1e-9
+    expected = sparta_tune.compress(model, precision="int8")(x)
+    seed(model, x)
+    report = sparta_tune.load(model, x)
+    assert [layer.kernel for layer in report.layers] == ["dense", "in_place"]
+    assert "max_error" in report.layers[0].reason and error(model(x), expected) < 0.1
+    model[1].weight = sparta_tune.compress(nn.Linear(40, 8), precision="int8").weight
+    with pytest.raises(ValueError, match="other int8 values"):
+        model(x)

@@ -130,3 +130,37 @@ def test_no_random_numbers_are_used_up(fuse):
     found = draws()
     seeded()
     assert found == draws()
+
+
+class Scattered(nn.Module):
+    """Its state lies on its class, in a generator, in a plain list, and in a weight too large to copy."""
+
+    calls = 0
+
+    def __init__(self):
+        super().__init__()
+        self.layers, self.table, self.is_scaled = mlp(), nn.Parameter(torch.ones(24)), True
+        self.noise, self.norms = torch.Generator().manual_seed(1), [nn.BatchNorm1d(17)]
+
+    def forward(self, x):
+        Scattered.calls += 1
+        if not self.is_scaled:
+            self.table.data.mul_(2)
+            self.is_scaled = True
+        return self.norms[0](self.layers(x * self.table + torch.rand(24, generator=self.noise)))
+
+
+def test_state_outside_the_registered_modules_is_put_back():
+    model, twin = with_twin(Scattered())
+    calls = Scattered.calls
+    tuned(model, X)
+    assert (Scattered.calls, model.norms[0].num_batches_tracked) == (calls, 0)
+    close(run_sparse(model, X), twin(X), 1e-3)
+
+
+def test_a_write_that_cannot_be_undone_is_made_once(monkeypatch):
+    monkeypatch.setattr("sparta_tune.model.sample._COPIED_PARAMETERS", 0)
+    model = Scattered()
+    model.is_scaled = False
+    tuned(model, X)
+    assert model.is_scaled and model.table.tolist() == [2] * 24

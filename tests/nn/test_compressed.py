@@ -125,7 +125,7 @@ def test_export_and_gradients_of_a_functional_call(kind):
 def test_loops_over_parameters_and_casts_spare_int8_values():
     layer, dense = layer_of("int8")
     before = copy.deepcopy(layer.state_dict())
-    optimizer = torch.optim.AdamW(layer.requires_grad_().parameters(), weight_decay=0.5)
+    optimizer = torch.optim.AdamW(nn.Sequential(layer).requires_grad_().parameters(), weight_decay=0.5)
     layer(X).sum().backward()
     optimizer.step()
     after = layer.half().float().state_dict()
