@@ -19,7 +19,7 @@ from torch import Tensor, nn
 import sparta_tune
 from benchmarks.memory import held_bytes
 from benchmarks.workloads import Bench, checked_error, run, show
-from sparta_tune.model.discovery import sites
+from sparta_tune.model.layers.discovery import sites
 
 SPARSITY = 0.9
 NEW_TOKENS = 32

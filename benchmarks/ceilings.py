@@ -12,22 +12,22 @@ import torch
 
 from benchmarks.timing import machine, medians
 from sparta_tune.backends.cpu import open_device, tir_source
+from sparta_tune.kernels.cpu import tir
+from sparta_tune.kernels.cpu.signature import Signature
 
 _ENTRIES, _COLUMNS, _VECTORS, _MEMBERS = 768, 48, 4, 3
 
 
 def build(lanes: int, loads: bool) -> Any:
-    from sparta_tune.kernels.cpu import tir
-
     with tir.function() as f:
-        panel, offsets, values, out, repeats, threads = f.integers("panel offsets values out repeats threads")
-        with tir.workers(threads) as worker:
-            panel, values, out = (f.array(address, "float32") for address in (panel, values, out))
-            offsets, places = f.array(offsets, "uint16"), range(0, _MEMBERS * _VECTORS * lanes, lanes)
+        given = f.arguments(Signature("panel offsets values out repeats threads"))
+        with tir.workers(given.threads) as worker:
+            panel, values, out = given.arrays("panel values out", "float32")
+            offsets, places = f.array(given.offsets, "uint16"), range(0, _MEMBERS * _VECTORS * lanes, lanes)
             sums = {at: tir.registers(lanes) for at in places}
             for at, acc in sums.items():
                 acc.store(0, panel.load(at, lanes))
-            with tir.loop(repeats), tir.loop(_ENTRIES // _MEMBERS) as step:
+            with tir.loop(given.repeats), tir.loop(_ENTRIES // _MEMBERS) as step:
                 for at, acc in sums.items():
                     member, column = divmod(at, _VECTORS * lanes)
                     entry = step * _MEMBERS + member

@@ -23,7 +23,7 @@ from benchmarks.timing import machine
 from sparta_tune.backends.cuda import CudaDevice, Gpu
 from sparta_tune.backends.cuda.driver import Context, import_bindings
 from sparta_tune.families import families
-from sparta_tune.model.patch import Patch
+from sparta_tune.model.layers.patch import Patch
 from sparta_tune.ops import Problem
 from sparta_tune.runtime import dispatch
 from sparta_tune.store import Winner

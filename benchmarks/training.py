@@ -15,7 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from benchmarks.operators import DIM, HEADS, TOKENS, WINDOW, windowed
 from benchmarks.workloads import Bench, checked_error, run, show
 from sparta_tune import sparsify
-from sparta_tune.model.discovery import sites
+from sparta_tune.model.layers.discovery import sites
 
 INS, OUTS, ROWS = 768, 3072, 512
 REPEATS = 100

@@ -27,8 +27,10 @@ if TYPE_CHECKING:
         tune,
         use_sparse_attention,
     )
+    from sparta_tune.runtime.plan import FusedPlan
 
 __all__ = [
+    "FusedPlan",
     "Mask",
     "Report",
     "compress",
@@ -51,7 +53,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'sparta_tune' has no attribute {name!r}")
     if name in ("nn", "sparsify"):
         return importlib.import_module(f"sparta_tune.{name}")
-    home = {"Mask": "masks", "sweep": "jobs.sweep"}.get(name, "model")
+    home = {"FusedPlan": "runtime.plan", "Mask": "masks", "sweep": "jobs.sweep"}.get(name, "model")
     return getattr(importlib.import_module(f"sparta_tune.{home}"), name)
 
 

@@ -47,6 +47,9 @@ class Plan:
     """For `attention`: `q`, `k` and `v` may have any strides, and hold anything at padded keys."""
     smooths: bool = False
     """Whether `pack` also takes a factor for each input channel, by which it is rounded more finely."""
+    records: bool = False
+    """Whether `run` also takes `launch`, and hands that each `Launch` in place of running it. Its operands
+    may then be meta tensors. A fused model's plan is made so."""
 
 
 class Family(ABC, Generic[DeviceT]):
@@ -133,9 +136,8 @@ def _package_families(folder: str) -> list[Family]:
 
 
 def _modules(name: str) -> Iterator[ModuleType]:
-    """A package and all that it holds, but for the modules that emit TensorIR, which import TVM."""
+    """A package and all that it holds."""
     module = importlib.import_module(name)
     yield module
     for found in pkgutil.iter_modules(getattr(module, "__path__", [])):
-        if found.name != "tir" and not found.name.endswith("_kernel"):
-            yield from _modules(f"{name}.{found.name}")
+        yield from _modules(f"{name}.{found.name}")

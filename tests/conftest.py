@@ -1,5 +1,5 @@
-import math
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -39,27 +39,29 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
+@pytest.fixture(autouse=True, scope="session")
+def shipped_logs_stay():
+    """A job writes its log to tuning_logs/ in the working folder, so a test that runs one must leave ours."""
+    folder = Path(__file__).parent.parent / "tuning_logs"
+    before = set(folder.iterdir())
+    yield
+    assert set(folder.iterdir()) == before
+
+
+def fixed_race(*times):
+    """It runs each lap once, and gives these times."""
+    return lambda laps, *_, **__: [ms for lap, ms in zip(laps, times, strict=True) if lap() is not None]
+
+
 @pytest.fixture(autouse=True)
 def winners_stay_bound(monkeypatch):
-    """Or whether a tiny model runs its kernels would depend on the clock."""
-    for name, value in {
-        "_PAYS": math.inf,
-        "_SLOWER": math.inf,
-        "_MODULE_SECONDS": 0,
-        "_MODEL_SECONDS": 0,
-    }.items():
-        monkeypatch.setattr(f"sparta_tune.model.audit.{name}", value)
+    """A tuned model takes half as long as dense, whatever the clock says."""
+    monkeypatch.setattr("sparta_tune.model.judging.audit.race", fixed_race(1.0, 2.0))
 
 
 @pytest.fixture
 def kernels_win(monkeypatch):
-    """Each race is run, and the kernel wins it whatever the clock says."""
+    """So do the best candidate of a search, and each fused region."""
     monkeypatch.setattr("sparta_tune.tuning.playoff.Look.pays", True)
-    monkeypatch.setattr(
-        "sparta_tune.graph.search._in_turn",
-        lambda runs, *_: [ms for run, ms in zip(runs, (1.0, 2.0), strict=True) if run()],
-    )
-    for module in ("fusing", "audit"):
-        monkeypatch.setattr(
-            f"sparta_tune.model.{module}.duel", lambda first, second, *_: (first() * 0 + 1, second() * 0 + 2)
-        )
+    for module in ("graph.search", "model.fusion.fusing"):
+        monkeypatch.setattr(f"sparta_tune.{module}.race", fixed_race(1.0, 2.0))

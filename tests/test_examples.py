@@ -9,8 +9,8 @@ import torch
 import sparta_tune
 from sparta_tune import sparsify
 from sparta_tune.jobs import text_models
-from tests.calibration.models import tiny
 from tests.model.winners import launches, seed
+from tests.pruning.models import tiny
 from tests.test_docs import PAGES
 
 EXAMPLES = {

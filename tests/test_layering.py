@@ -2,68 +2,78 @@
 
 import ast
 import graphlib
-import re
+import importlib.util
+import subprocess
+import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+ROOMS = [
+    "api",
+    "pretrained",
+    "compressing",
+    "reports",
+    "fusion",
+    "judging",
+    "binding",
+    "report",
+    "layers",
+    "samples",
+]
 LAYERS = [
-    *["cli", "jobs", "calibration", "model", "checkpoints", "graph", "nn", "runtime", "tuning", "store"],
-    *["kernels", "families", "backends"],
-    *["ops", "sparsify", "masks", "torch_internals", "released_paths"],
+    *["cli", "jobs", "sparsify", "pruning", *(f"model.{room}" for room in ROOMS)],
+    *["checkpoints", "graph", "nn", "runtime", "tuning", "store", "kernels", "families", "backends"],
+    *["ops", "sparsifiers", "masks", "torch_internals", "released_paths"],
 ]
 
 
-def imports(path, top_level=False):
-    """Those that run: a name that a package offers lazily is imported for type checkers only."""
-    tree = ast.parse(path.read_text())
-    if path.name == "__init__.py":
-        tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING:")]
-    for node in tree.body if top_level else ast.walk(tree):
+def modules():
+    paths = [*ROOT.glob("sparta_tune/**/*.py"), *ROOT.glob("kernels/**/*.py")]
+    names = (
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removeprefix("sparta_tune.") for path in paths
+    )
+    return {
+        f"sparta_tune.{name}".removesuffix(".__init__"): path for name, path in zip(names, paths, strict=True)
+    }
+
+
+def imports(module, path):
+    """Relative ones count, and those inside functions. The package itself offers its names lazily."""
+    package = module if path.name == "__init__.py" else module.rpartition(".")[0]
+    for node in ast.walk(ast.parse(path.read_text())) if module != "sparta_tune" else ():
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{base}.{alias.name}" for alias in node.names)
 
 
-def sources():
-    for path in [*ROOT.glob("sparta_tune/**/*.py"), *ROOT.glob("kernels/**/*.py")]:
-        parts = path.relative_to(ROOT).with_suffix("").parts
-        layer = parts[parts[0] == "sparta_tune"]
-        if not layer.startswith("__"):
-            yield path, layer
+MODULES = modules()
+GRAPH = {
+    module: {name if name in MODULES else name.rpartition(".")[0] for name in imports(module, path)}
+    & MODULES.keys()
+    for module, path in MODULES.items()
+}
+
+
+def depth(module):
+    module = "sparta_tune.model.api" if module == "sparta_tune.model" else module
+    return next(i for i, layer in enumerate(LAYERS) if f"{module}.".startswith(f"sparta_tune.{layer}."))
 
 
 def test_imports_point_down():
-    upward = [
-        (str(path), name)
-        for path, layer in sources()
-        for name in imports(path)
-        if name.startswith("sparta_tune.") and name.split(".")[1] in LAYERS[: LAYERS.index(layer)]
-    ]
-    assert upward == []
+    pairs = [(one, other) for one, others in GRAPH.items() for other in others - {"sparta_tune"}]
+    assert [(one, other) for one, other in pairs if depth(other) < depth(one)] == []
 
 
 def test_no_modules_import_each_other_in_a_circle():
-    """Imports inside functions count too."""
-    paths = {}
-    for path, _ in sources():
-        parts = path.relative_to(ROOT).with_suffix("").parts
-        name = ".".join(parts if parts[0] == "sparta_tune" else ("sparta_tune", *parts))
-        paths[name.removesuffix(".__init__")] = path
-    graph = {
-        module: {name if name in paths else name.rpartition(".")[0] for name in imports(path)} - {module}
-        for module, path in paths.items()
-    }
-    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > len(paths)  # a circle raises
+    assert "sparta_tune.kernels.cpu.conv.direct_kernel" in GRAPH["sparta_tune.kernels.cpu.conv.direct"]
+    assert len(list(graphlib.TopologicalSorter(GRAPH).static_order())) == len(MODULES)  # a circle raises
 
 
-def test_compilers_are_imported_by_few_modules():
-    importers = {
-        path.relative_to(ROOT).as_posix()
-        for path, _ in sources()
-        if {name.split(".")[0] for name in imports(path, top_level=True)} & {"tvm", "xgboost"}
-    }
-    outside_tir = {
-        name for name in importers if not re.fullmatch(r"kernels/cpu/(tir/.*|.*_kernel\.py)", name)
-    }
-    assert outside_tir == {"sparta_tune/backends/cpu/compiler.py", "sparta_tune/tuning/cost_model.py"}
+def test_finding_the_families_imports_no_compiler():
+    code = (
+        "import sys; from sparta_tune.families import families; families('spmm', 'cpu'); print(*sys.modules)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
+    assert "sparta_tune.kernels.cpu.product.kernel" in loaded and not {"tvm", "xgboost"} & {*loaded}

@@ -20,7 +20,7 @@ FOLDERS = {
 }
 SCRIPT = """
 import sys, torch, sparta_tune
-from sparta_tune.kernels.cpu.spmm import slices
+from sparta_tune.kernels.cpu.product import slices
 assert sparta_tune.__file__.startswith(sys.argv[1]) and slices.__file__.startswith(sys.argv[1])
 layer, x = torch.nn.Linear(256, 256), torch.randn(64, 256)
 sparta_tune.sparsify.prune(layer, 0.95)

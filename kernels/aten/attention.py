@@ -19,7 +19,7 @@ from sparta_tune.ops import Problem, strips
 from sparta_tune.ops.attention import banded_attention, banded_attention_grad, heads_per_mask
 from sparta_tune.ops.bands import accumulator
 
-from .banded import CompactFamily, area, banded_area, fits, layout_of, product_work
+from .banded import area, banded_area, fits, layout_of, product_work
 from .base import DenseFamily
 
 _aten = torch.ops.aten
@@ -134,20 +134,4 @@ class DenseAttention(DenseFamily):
         return _fused(problem, self._kernel) if fits(problem.mask) and problem.mask.nnz else _banded(problem)
 
 
-class CompactAttention(CompactFamily):
-    def __init__(self, op: str) -> None:
-        self.op = op
-
-    def work(self, problem: Problem, config: Config, device: Device) -> Work:
-        return _work(problem, banded_area(problem.mask))
-
-    def plan(self, problem: Problem, config: Config, device: Device, kernel: Any) -> Plan:
-        return _banded(problem)
-
-
-FAMILIES = [
-    DenseAttention("attention", _forward),
-    DenseAttention("attention_grad", _backward),
-    CompactAttention("attention"),
-    CompactAttention("attention_grad"),
-]
+FAMILIES = [DenseAttention("attention", _forward), DenseAttention("attention_grad", _backward)]

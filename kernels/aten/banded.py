@@ -1,18 +1,17 @@
 """Plain torch over bands of rows, each without its empty columns: what matmul, softmax and attention share.
 
-It is the `dense` family where a whole masked tensor would not fit, and competes as `compact` where it would.
+It is the `dense` family where a whole masked tensor would not fit.
 """
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparta_tune.backends import Device, Work
-from sparta_tune.families import Config, Family
+from sparta_tune.backends import Work
 from sparta_tune.masks import Mask
 from sparta_tune.ops import STRIP_ELEMENTS, Problem
 from sparta_tune.ops.bands import Band, bands, compress, decompress, positions
@@ -48,14 +47,6 @@ def product_work(problem: Problem, elements: int, depth: int) -> Work:
         fill=problem.mask.nnz / max(1, elements),
         efficiency=GEMM_EFFICIENCY,
     )
-
-
-class CompactFamily(Family[Device]):
-    name = "compact"
-
-    def configs(self, problem: Problem, device: Device) -> Iterable[Config]:
-        mask = problem.mask
-        return [{}] if fits(mask) and banded_area(mask) <= 0.8 * area(mask) else []
 
 
 def layout_of(problem: Problem, copies: int = 1) -> "Layout":

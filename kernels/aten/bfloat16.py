@@ -1,6 +1,6 @@
 """A linear layer as oneDNN's dense bfloat16 product, with the weight rearranged once and not on every call.
 
-It is offered only on CPUs with bfloat16 instructions, where it suits an unpruned or scattered weight.
+It is offered only with AMX, where it suits an unpruned or scattered weight. On vectors, ours are faster.
 Sums are in float32, but the result is rounded to bfloat16 whatever the layer's dtype.
 """
 
@@ -29,14 +29,13 @@ class DenseBfloat16(Family[Device]):
     def configs(self, problem: Problem, device: Device) -> Iterable[Config]:
         outs, ins = problem.mask.shape
         served = problem.dtype in _DTYPES and 0 < outs * ins <= LARGEST_WEIGHT
-        native = "avx512_bf16" in device.features and onednn_linear()
+        native = "amx_bf16" in device.features and onednn_linear()
         return [{}] if served and native else []
 
     def work(self, problem: Problem, config: Config, device: Device) -> Work:
         work = gemm_work(dataclasses.replace(problem, dtype=torch.bfloat16), *problem.mask.matrix_shape)
         converted = 0 if problem.dtype is torch.bfloat16 else problem.rows * sum(problem.mask.shape)
-        efficiency = 6.0 if "amx_bf16" in device.features else 2.2
-        return dataclasses.replace(work, bytes=work.bytes + 2 * converted, efficiency=efficiency)
+        return dataclasses.replace(work, bytes=work.bytes + 2 * converted, efficiency=6.0)
 
     def reference(self, problem: Problem, config: Config, operands: Operands) -> tuple[Tensor, ...]:
         return super().reference(problem, config, tuple(t if t is None else t.bfloat16() for t in operands))

@@ -1,4 +1,4 @@
-"""Masked products as dense ones: whole (`dense`), or in bands without their empty columns (`compact`)."""
+"""Masked products as dense ones: whole, or where that would not fit, in bands without empty columns."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ from sparta_tune.families import Config, Empty, Plan
 from sparta_tune.ops import Problem, strips
 from sparta_tune.ops.matmul import banded_matmul, banded_sddmm, flip
 
-from .banded import CompactFamily, area, banded_area, fits, layout_of, product_work
+from .banded import area, banded_area, fits, layout_of, product_work
 from .base import DenseFamily
 
 
@@ -33,21 +33,6 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     return (a @ b[0] if len(b) == 1 else torch.bmm(a.expand(len(b), -1, -1), b)).contiguous()
 
 
-class CompactMatmul(CompactFamily):
-    op = "matmul"
-
-    def work(self, problem: Problem, config: Config, device: Device) -> Work:
-        return product_work(problem, banded_area(problem.mask), problem["width"])
-
-    def plan(self, problem: Problem, config: Config, device: Device, kernel: Any) -> Plan:
-        layout = layout_of(problem)
-
-        def run(empty: Empty, sparse: Tensor, dense: Tensor) -> Tensor:
-            return banded_matmul(problem, layout.bands(dense.device), layout.values(sparse), dense)
-
-        return Plan(run)
-
-
 class DenseMatmul(DenseFamily):
     op = "matmul"
 
@@ -56,9 +41,11 @@ class DenseMatmul(DenseFamily):
         return product_work(problem, area(mask) if fits(mask) else banded_area(mask), problem["width"])
 
     def plan(self, problem: Problem, config: Config, device: Device, kernel: Any) -> Plan:
-        if not fits(problem.mask):
-            return CompactMatmul().plan(problem, config, device, kernel)
         layout = layout_of(problem)
+        if not fits(problem.mask):
+            return Plan(
+                lambda empty, a, b: banded_matmul(problem, layout.bands(b.device), layout.values(a), b)
+            )
         flip_sparse, flip_dense, flip_out = (problem[f"transpose_{t}"] for t in ("sparse", "dense", "out"))
 
         def product(sparse: Tensor, dense: Tensor) -> Tensor:
@@ -66,19 +53,6 @@ class DenseMatmul(DenseFamily):
             return _product(right.mT, left.mT) if flip_out else _product(left, right)
 
         return _in_runs(problem, product)
-
-
-class CompactSddmm(CompactFamily):
-    op = "sddmm"
-
-    def work(self, problem: Problem, config: Config, device: Device) -> Work:
-        return product_work(problem, banded_area(problem.mask), problem["depth"])
-
-    def plan(self, problem: Problem, config: Config, device: Device, kernel: Any) -> Plan:
-        layout = layout_of(problem)
-        return Plan(
-            lambda empty, a, b: layout.from_values(banded_sddmm(problem, layout.bands(a.device), a, b))
-        )
 
 
 class DenseSddmm(DenseFamily):
@@ -89,10 +63,12 @@ class DenseSddmm(DenseFamily):
         return product_work(problem, area(mask) if fits(mask) else banded_area(mask), problem["depth"])
 
     def plan(self, problem: Problem, config: Config, device: Device, kernel: Any) -> Plan:
-        if not fits(problem.mask):
-            return CompactSddmm().plan(problem, config, device, kernel)
         layout, flip_a, flip_b = layout_of(problem), problem["transpose_a"], problem["transpose_b"]
+        if not fits(problem.mask):
+            return Plan(
+                lambda empty, a, b: layout.from_values(banded_sddmm(problem, layout.bands(a.device), a, b))
+            )
         return _in_runs(problem, lambda a, b: layout.from_whole(_product(flip(a, flip_a), flip(b, flip_b))))
 
 
-FAMILIES = [DenseMatmul(), CompactMatmul(), DenseSddmm(), CompactSddmm()]
+FAMILIES = [DenseMatmul(), DenseSddmm()]

@@ -1,18 +1,14 @@
-"""Masked softmax in plain torch.
-
-`dense` masks a dense input and calls torch's softmax. `compact` works on the kept entries alone, which is
-also what `dense` does with a compressed input.
-"""
+"""Masked softmax in plain torch: on the masked tensor whole, or on a compressed one's entries."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparta_tune.backends import Device, Work
-from sparta_tune.families import Config, Empty, Family, Plan
+from sparta_tune.families import Config, Empty, Plan
 from sparta_tune.ops import Problem
 from sparta_tune.ops.bands import accumulator
 from sparta_tune.ops.softmax import entry_rows, segment_softmax, segment_softmax_grad
@@ -22,15 +18,13 @@ from .banded import area, layout_of
 from .base import DenseFamily
 
 
-def _work(problem: Problem, whole: bool) -> Work:
+def _work(problem: Problem) -> Work:
     mask = problem.mask
-    stored = mask.nnz if problem["compressed"] else area(mask)
-    computed = max(1, stored if whole else mask.nnz)
-    traffic = 6 * stored if whole and not problem["compressed"] else stored + 40 * computed
+    stored = max(1, mask.nnz if problem["compressed"] else area(mask))
     return Work(
-        flops=20 * problem.rows * computed,
-        bytes=problem.rows * traffic * problem.dtype.itemsize,
-        fill=mask.nnz / computed,
+        flops=20 * problem.rows * stored,
+        bytes=problem.rows * stored * (41 if problem["compressed"] else 6) * problem.dtype.itemsize,
+        fill=mask.nnz / stored,
     )
 
 
@@ -47,27 +41,11 @@ def _on_kept_entries(problem: Problem, function: Callable[..., Tensor]) -> Plan:
     return Plan(run)
 
 
-class CompactSoftmax(Family[Device]):
-    name = "compact"
-
-    def __init__(self, op: str, function: Callable[..., Tensor]) -> None:
-        self.op, self._function = op, function
-
-    def configs(self, problem: Problem, device: Device) -> Iterable[Config]:
-        return [] if problem["compressed"] else [{}]
-
-    def work(self, problem: Problem, config: Config, device: Device) -> Work:
-        return _work(problem, whole=False)
-
-    def plan(self, problem: Problem, config: Config, device: Device, kernel: Any) -> Plan:
-        return _on_kept_entries(problem, self._function)
-
-
 class DenseSoftmax(DenseFamily):
     op = "softmax"
 
     def work(self, problem: Problem, config: Config, device: Device) -> Work:
-        return _work(problem, whole=True)
+        return _work(problem)
 
     def plan(self, problem: Problem, config: Config, device: Device, kernel: Any) -> Plan:
         if problem["compressed"] or not problem.mask.nnz:
@@ -89,7 +67,7 @@ class DenseSoftmaxGrad(DenseFamily):
     op = "softmax_grad"
 
     def work(self, problem: Problem, config: Config, device: Device) -> Work:
-        return _work(problem, whole=True)
+        return _work(problem)
 
     def plan(self, problem: Problem, config: Config, device: Device, kernel: Any) -> Plan:
         if problem["compressed"]:
@@ -103,9 +81,4 @@ class DenseSoftmaxGrad(DenseFamily):
         return Plan(run)
 
 
-FAMILIES = [
-    DenseSoftmax(),
-    DenseSoftmaxGrad(),
-    CompactSoftmax("softmax", segment_softmax),
-    CompactSoftmax("softmax_grad", segment_softmax_grad),
-]
+FAMILIES = [DenseSoftmax(), DenseSoftmaxGrad()]

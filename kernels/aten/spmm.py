@@ -1,11 +1,7 @@
-"""A linear layer's primitives as dense products.
-
-`dense` holds the whole masked weight. `compact` holds only its live rows and columns, and wins where
-pruning removed whole neurons or inputs.
-"""
+"""A linear layer's primitives as dense products."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from sparta_tune.backends import Device, Work
-from sparta_tune.families import Config, Empty, Family, Plan
+from sparta_tune.families import Config, Empty, Plan
 from sparta_tune.masks import Mask
 from sparta_tune.ops import STRIP_ELEMENTS, Problem, strips
 from sparta_tune.ops.spmm import sampled_product, weight_strip
@@ -72,49 +68,6 @@ class DenseSpmm(DenseFamily):
         return Plan(run)
 
 
-class CompactSpmm(Family[Device]):
-    name = "compact"
-    op = "spmm"
-
-    def configs(self, problem: Problem, device: Device) -> Iterable[Config]:
-        outs, ins = problem.mask.shape
-        rows, columns = _live(problem.mask)
-        return [{}] if len(rows) * len(columns) <= min(0.9 * outs * ins, LARGEST_WEIGHT) else []
-
-    def work(self, problem: Problem, config: Config, device: Device) -> Work:
-        rows, columns = _live(problem.mask)
-        return gemm_work(problem, len(rows), len(columns))
-
-    def plan(self, problem: Problem, config: Config, device: Device, kernel: Any) -> Plan:
-        mask = problem.mask
-        outs, ins = mask.shape
-        live_rows, live_columns = _live(mask)
-        rows, columns = (torch.from_numpy(a).to(device.torch_device) for a in (live_rows, live_columns))
-        # Gathering is quicker than scattering, so each dead output reads one extra, all-zero row.
-        height = min(outs, len(rows) + 1)
-        source = torch.full((outs,), len(rows), device=rows.device)
-        source[rows] = torch.arange(len(rows), device=rows.device)
-
-        at = live_rows.searchsorted(mask.row_indices()) * len(columns) + live_columns.searchsorted(
-            mask.indices
-        )
-        pack = scatterer(at, (height, len(columns)), device.torch_device)
-
-        def run(empty: Empty, weight: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
-            if len(columns) < ins:
-                x = x.gather(1, columns.expand(len(x), -1))
-            if len(rows) == outs:
-                return linear(x, weight, bias)
-            y = linear(x, weight).gather(1, source.expand(len(x), -1))
-            return y if bias is None else y.add_(bias)
-
-        return Plan(run, pack)
-
-
-def _live(mask: Mask) -> tuple[np.ndarray, np.ndarray]:
-    return np.flatnonzero(mask.row_lengths()), np.flatnonzero(np.bincount(mask.indices))
-
-
 class DenseWeightGrad(DenseFamily):
     op = "weight_grad"
 
@@ -125,4 +78,4 @@ class DenseWeightGrad(DenseFamily):
         return Plan(lambda empty, grad, x: sampled_product(problem.mask, grad, x))
 
 
-FAMILIES = [DenseSpmm(), CompactSpmm(), DenseWeightGrad()]
+FAMILIES = [DenseSpmm(), DenseWeightGrad()]

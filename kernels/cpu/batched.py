@@ -32,6 +32,15 @@ def round_up(size: int, step: int) -> int:
     return -(-size // step) * step
 
 
+def whole_pages(floats: int) -> int:
+    """Rounded up, so that no two workers' scratch shares a page for the prefetcher to run across."""
+    return -(-floats // 1024) * 1024
+
+
+def dtype_name(problem: Problem) -> str:
+    return str(problem.dtype).removeprefix("torch.")
+
+
 def offsets_of(counts: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
 

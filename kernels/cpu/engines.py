@@ -58,7 +58,7 @@ def rounded_tolerance(problem: Problem) -> float:
 
 
 def engine_source(
-    build: Callable[..., Any], problem: Problem, engine: str, device: Cpu, **shape: int
+    build: Callable[..., Any], problem: Problem, engine: str, device: Cpu, **shape: Any
 ) -> Source:
     native, dtype = _FEATURES[engine] <= device.features, str(problem.dtype).removeprefix("torch.")
     return tir_source(

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from sparta_tune.backends.cpu import Launch
+
 REAL = "real"
 
 
@@ -18,22 +20,29 @@ class Signature:
         words = (word.partition(":") for line in declarations for word in line.split())
         self.kinds = {name: kind for name, _, kind in words}
 
-    def bind(self, kernel: Callable[..., None], **fixed: np.ndarray | int) -> Callable[..., None]:
-        """`kernel` as a function of the arguments that are not `fixed`. It keeps the arrays alive.
-
-        Arrays take their declared dtypes. As in `dataclasses`, the function is made from text, which makes it
-        as quick as one written by hand.
-        """
+    def bind(self, kernel: Callable[..., None], **fixed: np.ndarray | int) -> "Call":
+        """`kernel` as a function of the arguments that are not `fixed`. Arrays take their declared dtypes."""
         if unknown := fixed.keys() - self.kinds.keys():
             raise TypeError(f"the kernel has no argument named {', '.join(sorted(unknown))}")
-        arrays = {
-            name: np.ascontiguousarray(value, dtype=self.kinds[name])
-            for name, value in fixed.items()
+        given = {
+            name: np.ascontiguousarray(value, self.kinds[name])
             if isinstance(value, np.ndarray)
+            else int(value)
+            for name, value in fixed.items()
         }
-        numbers = {name: arrays[name].ctypes.data if name in arrays else int(fixed[name]) for name in fixed}
-        keywords = ", ".join(name for name in self.kinds if name not in fixed)
-        passed = ", ".join(str(numbers.get(name, name)) for name in self.kinds)
-        scope: dict[str, Any] = {"_kernel": kernel, "_arrays": arrays}
-        call: Callable[..., None] = eval(f"lambda {keywords}: _kernel({passed})", scope)
-        return call
+        return Call(kernel, dict.fromkeys(self.kinds) | given)
+
+
+class Call:
+    """It keeps its arrays alive. An argument that is left out is refused by the kernel, as None."""
+
+    def __init__(self, kernel: Callable[..., None], fixed: dict[str, Any]) -> None:
+        self._kernel, self._fixed = kernel, fixed
+        self._numbers = {n: v.ctypes.data if isinstance(v, np.ndarray) else v for n, v in fixed.items()}
+
+    def __call__(self, **numbers: float) -> None:
+        self._kernel(*(self._numbers | numbers).values())
+
+    def launch(self, **arguments: Any) -> Launch:
+        """The same call as data, which takes tensors in place of their addresses."""
+        return Launch(self._kernel, self._fixed | arguments)

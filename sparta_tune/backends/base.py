@@ -49,8 +49,6 @@ class Device(ABC):
     torch_device: torch.device
     features: frozenset[str] = frozenset()
     """The instructions that it has beyond those of its `target`."""
-    compiles_in_process = False
-    """Whether the compiler is light enough to run outside the worker, as when a model is unpickled."""
 
     @property
     @abstractmethod
@@ -80,6 +78,9 @@ class Device(ABC):
     @abstractmethod
     def time(self, call: Callable[[], object], repeats: int) -> list[float]:
         """Milliseconds for each of `repeats` whole calls. The caller has already run `call` once."""
+
+    def lap(self, call: Callable[[], object]) -> float:
+        return self.time(call, 1)[0]
 
     @abstractmethod
     def estimate(self, work: Work, dtype: torch.dtype) -> float:

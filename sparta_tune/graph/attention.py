@@ -5,7 +5,7 @@ Scaling, copying and repeating the heads just before it are part of the region, 
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from sparta_tune.backends.cpu import recycling_empty
+from sparta_tune.families import Empty
 from sparta_tune.graph.nodes import (
     STORED,
     arguments,
@@ -29,7 +29,6 @@ from sparta_tune.graph.nodes import (
 from sparta_tune.graph.region import DTYPES, Match, Region
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Params
-from sparta_tune.runtime.dispatch import Kernel
 from sparta_tune.torch_internals import fixed_by
 
 _LEAST_FILL = 1e8
@@ -81,13 +80,13 @@ class AttentionRegion(Region):
         own = ("queries", queries), ("keys", keys), ("masks", masks), ("additive", additive)
         return (*self._fixed, *own, ("causal", self.settings.causal)), rows
 
-    def launch(self, kernel: Kernel, packed: Any, params: Params, *inputs: Tensor) -> Sequence[Tensor]:
+    def launch(self, run: Callable[..., Any], empty: Empty, packed: Any, *inputs: Tensor) -> Sequence[Tensor]:
         form, (q, k, v, mask) = self.settings, self._operands(*inputs)
         if form.fill == -math.inf:
             mask = ~mask
         elif form.fill is not None:  # any score that is added to it is lost, as if it were overwritten
             mask = mask.float().mul_(torch.finfo(torch.float32).min)
-        out = kernel.run(recycling_empty, q, k, v, mask, form.scale, form.causal, form.zeros)
+        out = run(empty, q, k, v, mask, form.scale, form.causal, form.zeros)
         out = out.transpose(1, 2) if inputs[0].dim() == 4 else out.squeeze(2)
         return (out.contiguous() if form.copies else out,)
 

@@ -6,7 +6,7 @@ One of them spans a transformer's block, from attention's output projection to t
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.nn import functional
 
-from sparta_tune.backends.cpu import recycling_empty
+from sparta_tune.families import Empty
 from sparta_tune.graph.nodes import (
     STORED,
     arguments,
@@ -32,7 +32,6 @@ from sparta_tune.graph.region import DTYPES, Match, Region
 from sparta_tune.masks import Mask
 from sparta_tune.ops import PRECISIONS, Params
 from sparta_tune.ops.chain import ACTIVATIONS, MOST_TENSORS, Chain, Step, activation, norm, stacked
-from sparta_tune.runtime.dispatch import Kernel
 from sparta_tune.runtime.linear import Linear
 from sparta_tune.runtime.tensors import is_queued
 
@@ -68,7 +67,7 @@ class ChainRegion(Region):
             if x.shape != (*leading, width):
                 return None
         rows = leading.numel()
-        if inputs[0].is_cpu:
+        if not is_queued(inputs[0]):
             rows = min(rows, _MOST_ROWS_A_THREAD * torch.get_num_threads())
         return (self.settings, rows) if rows else None  # type: ignore[return-value]
 
@@ -89,8 +88,8 @@ class ChainRegion(Region):
                 parts.append(torch.ones(width, dtype=torch.float32, device="cpu") if own is None else own)
         return torch.cat(parts)
 
-    def launch(self, kernel: Kernel, packed: Any, params: Params, *inputs: Tensor) -> Sequence[Tensor]:
-        outputs: Sequence[Tensor] = kernel.run(recycling_empty, packed, *map(Tensor.contiguous, inputs))
+    def launch(self, run: Callable[..., Any], empty: Empty, packed: Any, *inputs: Tensor) -> Sequence[Tensor]:
+        outputs: Sequence[Tensor] = run(empty, packed, *map(Tensor.contiguous, inputs))
         return outputs
 
     def resized(self, rows: int, *inputs: Tensor) -> Sequence[Tensor]:
@@ -107,7 +106,7 @@ def _parse(node: Node) -> tuple[Step, Sequence[Any], list[Any]] | None:
     if not is_tensor(node) or example(node).dtype not in DTYPES or not sizes(node):
         return None
     width, layer = sizes(node)[-1], layer_of(node)
-    if layer and layer.weight.storage.in_place:  # a chain would hold a packed copy of it
+    if layer and not layer.weight.is_packed:
         return None
     if isinstance(layer, Linear) or calls(node, functional.linear):
         x, weight, bias = arguments(node, "input weight bias", bias=None) or (None, None, None)

@@ -1,20 +1,19 @@
 """What serves a chain of convolutions that `convolutions.py` has found."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sparta_tune.backends.cpu import recycling_empty
+from sparta_tune.families import Empty
 from sparta_tune.graph.region import Region
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Params
 from sparta_tune.ops.chain import stacked
 from sparta_tune.ops.conv_chain import Stages, layout
 from sparta_tune.runtime.conv import Conv2d
-from sparta_tune.runtime.dispatch import Kernel
 
 
 class Reader(NamedTuple):
@@ -49,15 +48,9 @@ class ConvRegion(Region):
         )
         self._stages, self._members, self._readers = stages, tuple(members), tuple(readers)
         self._overwrites = overwrites
-        self._seen: tuple[Any, Any] = None, None
 
     def sizes(self, *inputs: Tensor) -> tuple[Params, int] | None:
-        shapes, (seen, found) = [x.shape for x in inputs], self._seen
-        if shapes != seen:
-            self._seen = _, found = shapes, self._sizes(*shapes)
-        return found
-
-    def _sizes(self, *shapes: Sequence[int]) -> tuple[Params, int] | None:
+        shapes = [x.shape for x in inputs]
         x, *added = ((*shape[:2], 1, shape[2]) if len(shape) == 3 else tuple(shape) for shape in shapes)
         stages, images = self._stages.stages, self._stages.images(*x[2:])
         fits = x[1] == stages[0].ins and all(shape == (x[0], stages[-1].outs, *images[-1]) for shape in added)
@@ -82,14 +75,14 @@ class ConvRegion(Region):
     def expendable(self, *inputs: Tensor) -> Sequence[Tensor]:
         return (inputs[0], inputs[1].clone()) if self._overwrites else inputs
 
-    def launch(self, kernel: Kernel, packed: Any, params: Params, *inputs: Tensor) -> Sequence[Tensor]:
+    def launch(self, run: Callable[..., Any], empty: Empty, packed: Any, *inputs: Tensor) -> Sequence[Tensor]:
         is_row = inputs[0].dim() == 3
         x, *added = (image.unsqueeze(2) if is_row else image for image in self.resized(0, *inputs))
         if self._overwrites and x.dtype is torch.float32:
             memory = added[0].permute(0, 2, 3, 1) if self._stages.last_out else added[0]
-            y = kernel.run(lambda *_, **__: memory, packed, x, added[0])
+            y = run(lambda *_, **__: memory, packed, x, added[0])
         else:
-            y = kernel.run(recycling_empty, packed, x, added[0] if added else None)
+            y = run(empty, packed, x, added[0] if added else None)
         return (y.squeeze(2) if is_row else y,)
 
     def resized(self, rows: int, *inputs: Tensor) -> Sequence[Tensor]:

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from sparta_tune.families import Empty
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Params
 from sparta_tune.runtime.dispatch import Kernel, Slot
 from sparta_tune.runtime.layer import Layer
 from sparta_tune.runtime.tensors import has_memory, is_capturing
-from sparta_tune.runtime.writes import GroupWatcher
+from sparta_tune.runtime.validity import Watcher
 
 
 class Region(ABC):
@@ -33,16 +34,16 @@ class Region(ABC):
 
     def forget(self) -> None:
         """Drop the packed copies, so that the next call reads the stored tensors again."""
-        self._packed: tuple[str, GroupWatcher, object, dict[Kernel, Any]] = "", GroupWatcher(), None, {}
+        self._watcher, self._packed = Watcher(), (object(), dict[Kernel, Any]())
+        self.slot.set_bindings(self.slot.bindings)  # which ends the plans that hold them
 
-    def packed(self, kernel: Kernel, stored: Sequence[Tensor], layout: str) -> Any:
-        """`values` as the kernel reads them. `layout` stands for the dtypes and strides of `stored`."""
+    def packed(self, kernel: Kernel, stored: Sequence[Tensor]) -> Any:
+        """`values` as the kernel reads them."""
         if is_capturing(stored[0]):
             return None  # a CUDA graph must follow the weights, as the unfused layers do
-        seen_layout, watcher, seen, copies = self._packed
-        watcher = watcher if layout == seen_layout else GroupWatcher()
-        if (token := watcher.look(stored)) is not seen:
-            self._packed = *_, copies = layout, watcher, token, {}
+        seen, copies = self._packed
+        if (token := self._watcher.look(*stored)) is not seen:
+            self._packed = _, copies = token, {}
         if kernel not in copies:
             values = self.values(*stored) if all(map(has_memory, stored)) else None
             copies[kernel] = None if values is None else kernel.pack(values, self.smoothing())
@@ -74,15 +75,15 @@ class Region(ABC):
         return inputs
 
     @abstractmethod
-    def launch(self, kernel: Kernel, packed: Any, params: Params, *inputs: Tensor) -> Sequence[Tensor]:
-        """The values of `Match.outputs`. `packed` is None for a region that stores nothing."""
+    def launch(self, run: Callable[..., Any], empty: Empty, packed: Any, *inputs: Tensor) -> Sequence[Tensor]:
+        """The values of `Match.outputs`, by a plan's `run`. `packed` is None where nothing is stored."""
 
     def resized(self, rows: int, *inputs: Tensor) -> Sequence[Tensor] | None:
         """Inputs like these with other rows, for a primitive that has `probe_rows`."""
         return None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_packed"}
+        return {name: value for name, value in vars(self).items() if name not in ("_watcher", "_packed")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -12,16 +12,17 @@ import torch
 from torch import Tensor, is_grad_enabled, strided
 from torch.fx import GraphModule, Node
 
+from sparta_tune.backends.cpu import recycling_empty
+from sparta_tune.families import Empty
 from sparta_tune.graph.gradients import Gradients, saving_nothing
 from sparta_tune.graph.nodes import as_function, example, may_write
 from sparta_tune.graph.normalise import drop_unused, normalise
 from sparta_tune.graph.region import Match, Pattern, Region
-from sparta_tune.ops import Params
 from sparta_tune.runtime.dispatch import Kernel
 from sparta_tune.runtime.tensors import PLAIN
-from sparta_tune.torch_internals import is_plain_fake, is_zero_tensor, likeness_test, may_autocast
+from sparta_tune.torch_internals import is_plain_fake, is_zero_tensor, may_autocast
 
-_MOST_SHORTCUTS = 64
+_CPU = torch.device("cpu")
 
 observers: list[Callable[["Fused", Sequence[Any]], None]] = []
 """Each is told of every call of a region, with its arguments."""
@@ -37,59 +38,55 @@ class Fused:
         self.unfused = as_function(match.nodes, sources, match.outputs)
         self._exact = as_function(match.nodes, sources, match.outputs, training=True)
         self._gradients = Gradients(match, sources)
-        self.inputs, self._end = len(match.inputs), len(match.inputs) + len(match.stored)
-        self._layout = str([(t.dtype, t.shape, t.stride()) for t in map(example, match.stored)])
+        self.inputs = len(match.inputs)
+        self.stored = slice(self.inputs, self.inputs + len(match.stored))
 
     def __call__(self, *arguments: Any) -> Sequence[Tensor]:
         for observer in observers:
             observer(self, arguments)
-        slot = self.region.slot
-        if slot.active and not may_autocast() and (chosen := self._choose(arguments[: self.inputs])):
-            run = self._run_for_autograd if is_grad_enabled() else self.run
-            if (outputs := run(*chosen, arguments)) is not None:
-                slot.last = chosen[0]
-                return outputs
-        slot.last = None
-        return self.unfused(*arguments)
+        outputs = None
+        if kernel := self.choose(arguments):
+            outputs = (self._run_for_autograd if is_grad_enabled() else self.run)(kernel, arguments)
+        self.region.slot.last = None if outputs is None else kernel
+        return self.unfused(*arguments) if outputs is None else outputs
 
-    def _run_for_autograd(self, kernel: Kernel, params: Params, arguments: Sequence[Any]) -> Any:
+    def _run_for_autograd(self, kernel: Kernel, arguments: Sequence[Any]) -> Any:
         with torch.no_grad():
             inputs = self.region.expendable(*arguments[: self.inputs])
-            outputs = self.run(kernel, params, (*inputs, *arguments[self.inputs :]))
+            outputs = self.run(kernel, (*inputs, *arguments[self.inputs :]))
         return outputs and self._gradients.attach(outputs, arguments)
 
     def exactly(self, *arguments: Any) -> Sequence[Tensor]:
         """A call in full precision, which saves the same tensors for a backward pass as the usual one."""
-        slot, stored = self.region.slot, arguments[self.inputs : self._end]
-        chosen = slot.active and not may_autocast() and self._choose(arguments[: self.inputs])
-        if not chosen or (stored and self.region.packed(chosen[0], stored, self._layout) is None):
+        kernel, stored = self.choose(arguments), arguments[self.stored]
+        if not kernel or (stored and self.region.packed(kernel, stored) is None):
             return self._exact(*arguments)
         with saving_nothing():
             outputs = self._exact(*arguments)
         return self._gradients.attach(outputs, arguments)
 
-    def _choose(self, inputs: Sequence[Tensor]) -> tuple[Kernel, Params] | None:
-        """Inputs just like some that reached a kernel go straight to it."""
-        slot, first = self.region.slot, inputs[0]
-        if (known := slot.shortcuts.get(key := (first.shape, len(inputs)))) and known[0](*inputs):
-            return known[1], known[2]
-        is_plain = all(type(x) in PLAIN and not (x.is_neg() or is_zero_tensor(x)) for x in inputs)
-        if not (found := is_plain and self.region.sizes(*inputs)):
+    def choose(self, arguments: Sequence[Any]) -> Kernel | None:
+        """Meta tensors stand for those of a CPU."""
+        slot, inputs = self.region.slot, arguments[: self.inputs]
+        if not slot.active or may_autocast() or not all(map(is_plain, inputs)):
             return None
-        if (kernel := slot.select(*found, first.dtype, first.device, True)).is_dense:
-            return None
-        if len(slot.shortcuts) >= _MOST_SHORTCUTS:
-            slot.shortcuts.clear()
-        slot.shortcuts[key] = likeness_test(*inputs), kernel, found[0]
-        return kernel, found[0]
+        found, first = self.region.sizes(*inputs), inputs[0]
+        kernel = found and slot.select(*found, first.dtype, _CPU if first.is_meta else first.device, True)
+        return kernel if kernel and not kernel.is_dense else None
 
-    def run(self, kernel: Kernel, params: Params, arguments: Sequence[Any]) -> Sequence[Tensor] | None:
+    def run(
+        self, kernel: Kernel, arguments: Sequence[Any], empty: Empty = recycling_empty, **recording: Any
+    ) -> Sequence[Tensor] | None:
         """None where the stored tensors no longer suit the kernel."""
-        stored = arguments[self.inputs : self._end]
-        packed = self.region.packed(kernel, stored, self._layout) if stored else None
+        packed = self.region.packed(kernel, stored) if (stored := arguments[self.stored]) else None
         if stored and packed is None:
             return None
-        return self.region.launch(kernel, packed, params, *arguments[: self.inputs])
+        run = functools.partial(kernel.run, **recording)
+        return self.region.launch(run, empty, packed, *arguments[: self.inputs])
+
+
+def is_plain(x: Any) -> bool:
+    return type(x) in PLAIN and not (x.is_neg() or is_zero_tensor(x))
 
 
 @functools.cache
@@ -105,7 +102,7 @@ def rewrite(module: GraphModule, regions: dict[Hashable, Region]) -> list[Region
     found = []
     for pattern in patterns():
         for match in pattern(module.graph):
-            is_served = all(_is_plain(node, match.region) for node in (*match.inputs, *match.stored))
+            is_served = all(_is_served(node, match.region) for node in (*match.inputs, *match.stored))
             if is_served and (place := _place(match)):
                 found.append(regions.setdefault(match.region.key, match.region))
                 _replace(match, found[-1], place)
@@ -114,7 +111,7 @@ def rewrite(module: GraphModule, regions: dict[Hashable, Region]) -> list[Region
     return found
 
 
-def _is_plain(node: Node, region: Region) -> bool:
+def _is_served(node: Node, region: Region) -> bool:
     fake = example(node)
     is_dense = is_plain_fake(fake) and fake.layout is strided and not fake.is_nested
     return is_dense and fake.device.type in region.devices

@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import statistics
-import time
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,17 +9,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from sparta_tune.backends import open_device
 from sparta_tune.families import DENSE
 from sparta_tune.graph import rewrite
 from sparta_tune.graph.capture import Capture, Tuning
 from sparta_tune.graph.rewrite import Fused
 from sparta_tune.ops import Problem, all_ops
 from sparta_tune.store import Winner
+from sparta_tune.tuning.timing import race
 
 UNFUSED = "unfused"
 """Among the rivals that a winner has met, once its times for dense are those of its region's own nodes."""
 _PAYS = 1.02
-_RACE_SECONDS, _PROBE_SECONDS = 0.15, 0.01
+_RACE_MS, _PROBE_MS = 150, 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,34 +125,22 @@ class Roots:
             self.attach(child)
 
 
-def race(call: Call, inputs: Sequence[Any], winner: Winner) -> list[list[float]]:
+def profile(call: Call, inputs: Sequence[Any], winner: Winner) -> list[list[float]]:
     """`[rows, fused ms, unfused ms]` at the call's rows and at the primitive's probes. `winner` is bound."""
     fused, region, points = call.fused, call.fused.region, []
     kernel = next(binding.kernel for binding in region.slot.bindings if binding.winner is winner)
     for rows in sorted({*all_ops()[call.problem.op].probe_rows, call.problem.rows}):
         resized = region.resized(rows, *inputs) or (inputs if rows == call.problem.rows else None)
-        if resized and (found := region.sizes(*resized)):
+        if resized and region.sizes(*resized):
             given = *resized, *call.others
             runs = (
-                functools.partial(fused.run, kernel, found[0], given),
+                functools.partial(fused.run, kernel, given),
                 functools.partial(fused.unfused, *given),
             )
-            seconds = _RACE_SECONDS if rows == call.problem.rows else _PROBE_SECONDS
-            points.append([rows, *_in_turn(runs, seconds, call.device)])
+            laps = [functools.partial(open_device(call.device).lap, run) for run in runs]
+            budget = _RACE_MS if rows == call.problem.rows else _PROBE_MS
+            points.append([rows, *race(laps, budget, 3, warms_up=True)])
     return points
-
-
-def _in_turn(runs: Sequence[Callable[[], object]], seconds: float, device: torch.device) -> list[float]:
-    """Median milliseconds, after a round that is not counted."""
-    times: list[list[float]] = [[] for _ in runs]
-    while len(times[0]) < 4 or sum(sum(own[1:]) for own in times) < seconds:
-        for run, own in zip(runs, times, strict=True):
-            start = time.perf_counter()
-            run()
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
-            own.append(time.perf_counter() - start)
-    return [1e3 * statistics.median(own[1:]) for own in times]
 
 
 def raced(winner: Winner, rows: int, points: list[list[float]]) -> Winner:

@@ -11,6 +11,7 @@ from sparta_tune.graph.gradients import with_exact_gradients
 from sparta_tune.graph.nodes import STORED, LayerCall, example, is_tensor, layer_of, may_draw, written_by
 from sparta_tune.graph.region import Region
 from sparta_tune.graph.rewrite import Fused, rewrite
+from sparta_tune.graph.runs import Run, join_runs
 from sparta_tune.graph.surroundings import Surroundings
 from sparta_tune.runtime import library
 from sparta_tune.runtime.dispatch import Slot
@@ -45,7 +46,8 @@ class Trace:
         """As for an autograd function, which a trace without gradients would see into."""
         self._reads_memory = any("as_strided" in code.co_names for code in traced.code)
         self._surroundings = Surroundings(traced.code, [*root.modules(), *traced.read])
-        self.run = traced.function(_function(module))
+        self.runs: list[Run] = []
+        self.run = traced.function(_function(module, self.runs))
 
     def misreads(self, call: Call, like: Call) -> bool:
         """Whether it would apply the strides of a `likeness` to a slice."""
@@ -96,9 +98,10 @@ def _writes_its_inputs(graph: Graph) -> bool:
     return not written.isdisjoint(memory(graph.find_nodes(op="placeholder")))
 
 
-def _function(module: GraphModule) -> Callable[..., Any]:
+def _function(module: GraphModule, runs: list[Run]) -> Callable[..., Any]:
     graph, exact = module.graph, Graph()
     if not torch.is_grad_enabled():
+        runs += join_runs(graph)
         return GraphModule(module, graph).forward
     _follow_the_callers_grad_mode(graph)
     exact.output(exact.graph_copy(graph, {}))
@@ -108,9 +111,11 @@ def _function(module: GraphModule) -> Callable[..., Any]:
             node.target, slots = fused.exactly, [*slots, fused.region.slot]
         elif layer := layer_of(node):
             node.target, slots = LayerCall(layer, training=True), [*slots, layer.slot]
+    is_random = any(map(may_draw, graph.nodes))
+    runs += join_runs(graph)
     fast, slow = (GraphModule(module, one).forward for one in (graph, exact))
     is_lowered = any(slot.precision for slot in slots)
-    return with_exact_gradients(fast, slow, any(map(may_draw, graph.nodes))) if is_lowered else fast
+    return with_exact_gradients(fast, slow, is_random) if is_lowered else fast
 
 
 def _follow_the_callers_grad_mode(graph: Graph) -> None:

@@ -104,10 +104,10 @@ def _spread(client: Any, address: str, tuner: Tuner, items: Iterable[Item | Resu
     yield from _collect(client, tuner, flying, leave=0)
 
 
-def serve_request(pickled: bytes, release: str = "0.1.0") -> _Reply:
+def serve_request(pickled: bytes, release: str) -> _Reply:
     """Runs on a Dask worker. Its own cache holds its binaries and the searches that it reuses.
 
-    Every release keeps this signature, so that it can refuse another's request unread. 0.1.0 named none.
+    Every release keeps this signature, so that it can refuse another's request unread.
     """
     if release != sparta_tune.__version__:
         raise ValueError(f"a worker has sparta_tune {sparta_tune.__version__}, and the job has {release}")

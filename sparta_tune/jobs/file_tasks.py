@@ -17,9 +17,9 @@ from sparta_tune.jobs.results import Item, Result, one_line
 from sparta_tune.jobs.spec import FilesTask, OperatorTask
 from sparta_tune.masks import BitmapMask, Mask
 from sparta_tune.masks.files import SUFFIXES
-from sparta_tune.model.compact import compact
-from sparta_tune.model.precision import Precisions
-from sparta_tune.model.unserved import LEAST_SPARSITY
+from sparta_tune.model.compressing.compact import compact
+from sparta_tune.model.layers.precision import Precisions
+from sparta_tune.model.layers.unserved import LEAST_SPARSITY
 from sparta_tune.nn.linear import full_mask
 from sparta_tune.ops import Problem
 from sparta_tune.ops.bitmap import storage_params

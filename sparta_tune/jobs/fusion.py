@@ -8,10 +8,12 @@ from sparta_tune.graph.capture import captures
 from sparta_tune.jobs.results import Item, Result, one_line, result_of
 from sparta_tune.jobs.spec import FactoryTask, Job, imported
 from sparta_tune.jobs.tasks import model_from, model_name, verdicts
-from sparta_tune.model import accuracy, binding, fusing
-from sparta_tune.model.binding import Outcomes
-from sparta_tune.model.precision import Precision
-from sparta_tune.model.survey import Survey, Task
+from sparta_tune.model.binding import winners
+from sparta_tune.model.binding.survey import Survey, Task
+from sparta_tune.model.binding.winners import Outcomes
+from sparta_tune.model.fusion import fusing
+from sparta_tune.model.judging import accuracy
+from sparta_tune.model.layers.precision import Precision
 from sparta_tune.tuning import Outcome, Tuner
 
 
@@ -60,8 +62,8 @@ def _regions(
         return {each: tuner.lookup(each.problem, each.device) for each in tasks}
 
     def solve(tasks: list[Task]) -> Outcomes:
-        outcomes = binding.solve(tuner, tasks, survey.weight_bytes, progress=False)
-        if tuner.deadline == binding.AT_ONCE:
+        outcomes = winners.solve(tuner, tasks, survey.weight_bytes, progress=False)
+        if tuner.deadline == winners.AT_ONCE:
             raise KeyboardInterrupt
         return outcomes
 
@@ -72,7 +74,7 @@ def _regions(
             for each, outcome in outcomes.items():
                 if not outcome.winner and search:
                     raise LookupError(f"fuse needs a winner here for {each.name}: {outcome.reason}")
-            binding.bind(outcomes)
+            winners.bind(outcomes)
             bound = accuracy.checked_bound(task.max_error)
             with survey.sample.undisturbed():
                 if survey.precisions:

@@ -9,9 +9,10 @@ from torch import nn
 
 from sparta_tune.jobs.results import Result
 from sparta_tune.jobs.spec import FactoryTask
-from sparta_tune.model import accuracy, binding
-from sparta_tune.model.precision import lowered
-from sparta_tune.model.survey import Survey, Task
+from sparta_tune.model.binding import winners
+from sparta_tune.model.binding.survey import Survey, Task
+from sparta_tune.model.judging import accuracy
+from sparta_tune.model.layers.precision import lowered
 from sparta_tune.ops import PRECISIONS, Problem
 from sparta_tune.tuning import Tuner
 
@@ -39,7 +40,7 @@ def judge(tuner: Tuner, model: nn.Module, inputs: Any, task: FactoryTask, result
     """Run the model on its cached winners, and raise layers until its error is within `task.max_error`."""
     assert task.max_error is not None
 
-    def look_up(tasks: list[Task]) -> binding.Outcomes:
+    def look_up(tasks: list[Task]) -> winners.Outcomes:
         outcomes = {each: tuner.lookup(each.problem, each.device) for each in tasks}
         for each, outcome in outcomes.items():
             if not outcome.winner:
@@ -48,7 +49,7 @@ def judge(tuner: Tuner, model: nn.Module, inputs: Any, task: FactoryTask, result
 
     survey = Survey(model, inputs, None, task.rows, task.backward, task.precision)
     try:
-        binding.bind(outcomes := look_up(survey.tasks))
+        winners.bind(outcomes := look_up(survey.tasks))
         with survey.sample.undisturbed():
             accuracy.limit_error(survey, outcomes, task.max_error, look_up)
             error = accuracy.relative_error(survey.sample.run(), survey.exact) or 0.0

@@ -14,21 +14,21 @@ import torch
 from torch import Tensor, nn
 
 from sparta_tune.backends import open_device
-from sparta_tune.calibration import prune
-from sparta_tune.calibration.batches import require_batches
-from sparta_tune.calibration.student import copy_of
 from sparta_tune.families import DENSE
 from sparta_tune.jobs.sweep_results import Point as Point
 from sparta_tune.jobs.sweep_results import Sweep as Sweep
 from sparta_tune.model import tune
-from sparta_tune.model.duel import duel
-from sparta_tune.model.precision import Precisions
-from sparta_tune.model.sample import Sample, require_module
+from sparta_tune.model.layers.precision import Precisions
+from sparta_tune.model.samples.sample import Sample, require_module
+from sparta_tune.nn.foreign import is_conv1d
+from sparta_tune.pruning import prune
+from sparta_tune.pruning.batches import require_batches
+from sparta_tune.pruning.student import copy_of
+from sparta_tune.sparsifiers.checks import proportion
+from sparta_tune.sparsifiers.initialisers import InitMethod
+from sparta_tune.sparsifiers.shapers import ScoreShaper, Shaped
 from sparta_tune.sparsify import Blocks, Runs
-from sparta_tune.sparsify.checks import proportion
-from sparta_tune.sparsify.initialisers import InitMethod
-from sparta_tune.sparsify.layers import is_conv1d
-from sparta_tune.sparsify.shapers import ScoreShaper, Shaped
+from sparta_tune.tuning.timing import race
 
 SPARSITIES = (0.5, 0.7, 0.9, 0.95)
 BLOCKS = ((1, 1), (4, 1), (16, 16))
@@ -137,7 +137,7 @@ def _measure(
         raise KeyboardInterrupt
     samples = [Sample(each, sample_inputs) for each in (dense, copy)]
     with samples[0].undisturbed(), samples[1].undisturbed():
-        times = duel(samples[0].time, samples[1].time, _TIMING_SECONDS)
+        times = race([sample.time for sample in samples], _TIMING_SECONDS, 5, warms_up=True)
     dense_ms, tuned_ms = (1e3 * seconds for seconds in times)
     kernels = tuple(sorted({layer.kernel for layer in report.layers} - {DENSE}))
     untuned = sum(layer.rows is not None and layer.tuned_ms is None for layer in report.layers)

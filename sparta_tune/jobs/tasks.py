@@ -15,10 +15,10 @@ from sparta_tune.jobs.precision import at_each_precision, judge
 from sparta_tune.jobs.results import Item, Result, one_line
 from sparta_tune.jobs.spec import FactoryTask, FilesTask, Job, OperatorTask, Task, imported
 from sparta_tune.masks import Mask
-from sparta_tune.model.accuracy import require_output
-from sparta_tune.model.precision import lowered
-from sparta_tune.model.sample import Sample
-from sparta_tune.model.survey import Survey
+from sparta_tune.model.binding.survey import Survey
+from sparta_tune.model.judging.accuracy import require_output
+from sparta_tune.model.layers.precision import lowered
+from sparta_tune.model.samples.sample import Sample
 from sparta_tune.store import digest, problem_key
 from sparta_tune.tuning import Tuner
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparta_tune.calibration.batches import evaluating, run
 from sparta_tune.jobs.sentence_modules import SentenceModules
 from sparta_tune.jobs.text_files import read_start
-from sparta_tune.model.sample import Sample
+from sparta_tune.model.samples.sample import Sample
+from sparta_tune.pruning.batches import evaluating, run
 
 Batch = dict[str, Tensor]
 

@@ -11,14 +11,18 @@ from torch import nn
 
 from sparta_tune.backends.cpu import release_freed_memory
 from sparta_tune.graph.capture import captures, unfused
-from sparta_tune.model import accuracy, audit, binding, discovery, fusing, reporting
-from sparta_tune.model.binding import Outcomes
-from sparta_tune.model.patch import patch_of
-from sparta_tune.model.precision import Precision
+from sparta_tune.model.binding import winners
+from sparta_tune.model.binding.survey import Survey, Task
+from sparta_tune.model.binding.winners import Outcomes
+from sparta_tune.model.fusion import fusing
+from sparta_tune.model.judging import accuracy, audit
+from sparta_tune.model.layers import discovery
+from sparta_tune.model.layers.patch import patch_of
+from sparta_tune.model.layers.precision import Precision
 from sparta_tune.model.report import Report
-from sparta_tune.model.sample import require_module
-from sparta_tune.model.survey import Survey, Task
-from sparta_tune.model.time_split import time_split
+from sparta_tune.model.reports import reporting
+from sparta_tune.model.reports.time_split import time_split
+from sparta_tune.model.samples.sample import require_module
 from sparta_tune.runtime.layer import Layer
 from sparta_tune.runtime.marks import unmark
 from sparta_tune.runtime.tensors import has_memory
@@ -71,10 +75,10 @@ def tune(
         Survey(model, sample_inputs, masks, rows, backward, precision) as survey,
     ):
         accuracy.require_output(survey, max_error)
-        solve = functools.partial(binding.solve, tuner, weight_bytes=survey.weight_bytes, progress=progress)
+        solve = functools.partial(winners.solve, tuner, weight_bytes=survey.weight_bytes, progress=progress)
         outcomes = solve(survey.tasks)
-        binding.bind(outcomes)
-        interrupted = tuner.deadline == binding.AT_ONCE
+        winners.bind(outcomes)
+        interrupted = tuner.deadline == winners.AT_ONCE
         has_time = not interrupted and tuner.seconds_left > 0
         with survey.sample.undisturbed():
             if accuracy.is_rounded(survey):
@@ -85,7 +89,7 @@ def tune(
         fusion = fusing.Fusion()
         if fuse and not interrupted:
             fusion = fusing.tune(survey, solve, tuner, bound)
-            interrupted = tuner.deadline == binding.AT_ONCE
+            interrupted = tuner.deadline == winners.AT_ONCE
             has_time = has_time and not interrupted
     report = Report([], tuner.trials, notes=list(tuner.notes), interrupted=interrupted)
     report = _checked(survey, outcomes, fusion, report, tuner.seconds_left if has_time else 0)
@@ -130,7 +134,7 @@ def load(
             return {task: found[task.identity]}
 
         def meet(task: Task) -> None:  # the sample then runs at its tuned speed
-            binding.bind(look_up(task))
+            winners.bind(look_up(task))
 
         def look_up_all(tasks: list[Task], instead: str) -> Outcomes:
             outcomes = {task: look_up(task)[task] for task in tasks}
@@ -155,7 +159,7 @@ def load(
                 functools.partial(look_up_all, instead=i) for i in ("dense", "unfused")
             )
             outcomes = for_layers(survey.tasks)
-            binding.bind(outcomes)
+            winners.bind(outcomes)
             with survey.sample.undisturbed():
                 if accuracy.is_rounded(survey):
                     accuracy.limit_error(survey, outcomes, bound, for_layers)

@@ -7,9 +7,12 @@ from dataclasses import asdict, dataclass, field
 from statistics import median
 from typing import Any
 
-_HEADINGS = "layer", "pass", "rows", "sparsity", "kernel", "dense ms", "tuned ms", "speed-up", "note"
+_HEADINGS = "layer", "pass", "input", "sparsity", "runs", "torch ms", "tuned ms", "speed-up", "note"
 _REGION_HEADINGS = "region", *_HEADINGS[1:5], "unfused ms", "fused ms", *_HEADINGS[7:]
+_UNITS = dict.fromkeys(("spmm", "bitmap_spmm", "chain", "weight_grad"), "{} row")
+"""What the `rows` of these primitives count: tokens, in a text model. The others' are the batch."""
 _LEAST_REPEATS = 3
+_UNTUNED = {"dense": "plain torch", "unfused": "unfused"}
 _NUMBER = re.compile(r"\d+")
 
 
@@ -86,7 +89,7 @@ class Report:
             return ["Nothing to speed up: the model has no pruned layer and no sparse module."]
         fused = {region.name for region in self.regions if region.kernel != "unfused"}
         if not (sparse or fused):
-            return ["Nothing was sped up: every layer stays dense, for the reason beside it."]
+            return ["Nothing was sped up: every layer stays in plain torch, for the reason beside it."]
         lines = []
         if self.speedup is not None:
             times = f": {_ms(self.tuned_ms)} ms, against {_ms(self.dense_ms)} dense" * bool(self.tuned_ms)
@@ -133,7 +136,7 @@ def _likeness(layer: LayerReport) -> tuple[Any, ...]:
     """Equal for the same layer of different blocks, where the same became of each."""
     why = re.sub(r"\(.*?\)|[\d.]+", "", layer.reason)
     place = _NUMBER.sub("*", layer.name), layer.shape, layer.rows, layer.direction, layer.op
-    return *place, layer.kernel in ("dense", "unfused"), layer.precision, why
+    return *place, layer.kernel in _UNTUNED, layer.precision, why
 
 
 def _cells(group: list[LayerReport]) -> list[str]:
@@ -145,14 +148,24 @@ def _cells(group: list[LayerReport]) -> list[str]:
     return [
         (first.name or "(model)") if len(group) == 1 else f"{_shared_name(group)} x{len(group)}",
         first.direction if first.direction == "forward" else f"{first.direction} {first.op}",
-        "-" if first.rows is None else str(first.rows),
+        "-"
+        if first.rows is None
+        else _UNITS.get(first.op, "batch of {}").format(first.rows)
+        + "s" * (first.op in _UNITS and first.rows != 1),
         f"{median(layer.sparsity for layer in group):.1%}",
-        ", ".join(dict.fromkeys(layer.kernel for layer in group)),
+        in_words([layer.kernel for layer in group], first.precision),
         "-" if dense is None else f"{dense:.3f}",
         "-" if tuned is None else f"{tuned:.3f}",
         f"{dense / tuned:.1f}x" if dense and tuned else "-",
         "; ".join(filter(None, ["cached" * all(layer.cached for layer in group), first.reason])),
     ]
+
+
+def in_words(families: list[str], precision: str | None = None) -> str:
+    """What runs, so that no one takes the family `dense_int8` for the untuned `dense`."""
+    if families[0] in _UNTUNED:
+        return _UNTUNED[families[0]]
+    return f"{precision or 'tuned'} kernel ({', '.join(dict.fromkeys(families))})"
 
 
 def _shared_name(group: list[LayerReport]) -> str:

@@ -14,9 +14,8 @@ from sparta_tune.nn.compressed import CompressedLinear, check_bias, resize
 from sparta_tune.nn.linear import weight_and_bias, weight_mask_of
 from sparta_tune.ops import PRECISIONS, bitmap
 from sparta_tune.runtime.linear import Linear
-from sparta_tune.runtime.storage import Bitmap
 from sparta_tune.runtime.tensors import has_memory
-from sparta_tune.runtime.weight import SparseWeight
+from sparta_tune.runtime.weights import BitmapWeight
 
 _INT8_KEYS = ("weight", "scales")
 
@@ -109,7 +108,7 @@ class BitmapLinear(CompressedLinear, nn.Linear):
 
     @property
     def mask(self) -> BitmapMask:
-        return BitmapMask.of(self.operator.weight.mask)
+        return self._stored.mask
 
     @property
     def input_dtype(self) -> torch.dtype:
@@ -148,8 +147,7 @@ class BitmapLinear(CompressedLinear, nn.Linear):
         if self._int8 and name in _INT8_KEYS:
             setattr(self._int8, name, value)
             if name == "scales":
-                is_own = value is cast(Bitmap, self.operator.weight.storage).scales
-                self._stand_in = None if is_own else self._operator(self.mask)
+                self._stand_in = None if value is self._stored.scales else self._operator(self.mask)
         else:
             super().__setattr__(name, value)
 
@@ -165,18 +163,18 @@ class BitmapLinear(CompressedLinear, nn.Linear):
         self._follow(self.mask)
         return self
 
-    def _storage(self, mask: BitmapMask) -> Bitmap:
-        shape = (bitmap.stored_length(mask),)
-        return Bitmap(shape, self.weight.dtype, self.scales, bitmap.scales_shape(mask))
+    @property
+    def _stored(self) -> BitmapWeight:
+        return cast(BitmapWeight, self.operator.weight)
 
     def _operator(self, mask: BitmapMask) -> Linear:
-        return Linear(SparseWeight(mask, self._storage(mask), imposed=True, name="a BitmapLinear"))
+        return Linear(BitmapWeight(mask, self.weight.dtype, self.scales))
 
     def _follow(self, mask: BitmapMask) -> None:
         """Kernels are for one pattern and one dtype, and for any scales."""
         old, self._stand_in = self.operator, None
-        if (mask, self._storage(mask)) == (self.mask, old.weight.storage):
-            old.weight.storage = self._storage(mask)
+        if (mask, self.weight.dtype) == (self.mask, self._stored.dtype):
+            self._stored.scales = self.scales
         else:
             self.operator = self._operator(mask)
             self.operator.start_from(old)

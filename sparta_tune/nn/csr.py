@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from sparta_tune.masks import Mask
 from sparta_tune.nn.compressed import CompressedLinear, check_bias, check_saved_bias, resize
 from sparta_tune.runtime.linear import Linear
-from sparta_tune.runtime.storage import Csr
-from sparta_tune.runtime.weight import SparseWeight
+from sparta_tune.runtime.weights import CsrWeight
 
 PATTERN_KEYS = ("header", "crow_indices", "col_indices")
 """What a state_dict holds besides `weight` and `bias`. The header is the format, out and in."""
@@ -131,7 +130,7 @@ class CsrLinear(CompressedLinear):
 
 
 def _operator(mask: Mask) -> Linear:
-    return Linear(SparseWeight(mask, Csr((mask.nnz,)), imposed=True, name="a CsrLinear"))
+    return Linear(CsrWeight(mask))
 
 
 def read_pattern(state: Mapping[str, Any], prefix: str, shape: tuple[int, ...], has_bias: bool) -> Mask:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from sparta_tune.runtime.tensors import has_memory
-from sparta_tune.runtime.weight import SparseWeight
+from sparta_tune.runtime.weights import DenseWeight
 from sparta_tune.torch_internals import read_address
 
 
@@ -20,7 +20,7 @@ class Readers:
     tied: bool = False
 
 
-def hides(weights: Sequence[SparseWeight], tensor: Tensor) -> bool:
+def hides(weights: Sequence[DenseWeight], tensor: Tensor) -> bool:
     """Whether these parts of one parameter have given masks over non-zero values."""
     is_given = (
         bool(weights) and weights[0].imposed and has_memory(tensor) and tensor.shape == weights[0].shape
@@ -28,11 +28,11 @@ def hides(weights: Sequence[SparseWeight], tensor: Tensor) -> bool:
     return is_given and not all(weight.is_zero_outside(tensor) for weight in weights)
 
 
-def kept(weights: Sequence[SparseWeight], device: Any = None) -> Tensor:
+def kept(weights: Sequence[DenseWeight], device: Any = None) -> Tensor:
     return torch.cat([weight.stored_mask.to_dense(device) for weight in weights])
 
 
-def require_no_bypass(weights: Sequence[SparseWeight], tensor: Tensor, readers: Readers) -> None:
+def require_no_bypass(weights: Sequence[DenseWeight], tensor: Tensor, readers: Readers) -> None:
     if readers.parent and hides(weights, tensor):
         raise ValueError(
             "the mask covers non-zero weights, but the model reads that weight itself and would bypass "
@@ -41,7 +41,7 @@ def require_no_bypass(weights: Sequence[SparseWeight], tensor: Tensor, readers: 
 
 
 def save(
-    state: dict[str, Any], key: str, weights: Sequence[SparseWeight], tensor: Tensor, readers: Readers
+    state: dict[str, Any], key: str, weights: Sequence[DenseWeight], tensor: Tensor, readers: Readers
 ) -> None:
     """Make the layer's entry of a `state_dict` the weight that it computes with.
 
@@ -58,7 +58,7 @@ def save(
             state[stored] = state[stored].where(kept(weights, tensor.device), 0)
 
 
-def accept(state: dict[str, Any], key: str, weights: Sequence[SparseWeight]) -> None:
+def accept(state: dict[str, Any], key: str, weights: Sequence[DenseWeight]) -> None:
     """Take the layer's own mask out of a `state_dict` that is being loaded."""
     mask = state.get(f"{key}_given_mask")
     if mask is not None and weights and weights[0].imposed and torch.equal(mask.cpu(), kept(weights)):
@@ -74,7 +74,7 @@ class SharingLayer(nn.Module):
     readers = Readers()
 
     @property
-    def _weights(self) -> list[SparseWeight]:
+    def _weights(self) -> list[DenseWeight]:
         return [self.operator.weight] if self.operator else []
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

@@ -2,16 +2,17 @@
 
 import copy
 import weakref
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
 
 from sparta_tune.masks import Mask, as_mask
+from sparta_tune.nn.foreign import is_conv1d
 from sparta_tune.nn.given_masks import SharingLayer, require_no_bypass
 from sparta_tune.nn.matmul import SparseMatMul
 from sparta_tune.runtime.linear import Linear
-from sparta_tune.sparsify.layers import is_conv1d
+from sparta_tune.runtime.weights import DenseWeight
 
 _HOOK: Any = "sparta_tune"
 _FULL: "weakref.WeakValueDictionary[tuple[int, ...], Mask]" = weakref.WeakValueDictionary()
@@ -123,7 +124,7 @@ class SparseLinear(SharingLayer):
         operator = Linear.on_dense(
             found, imposed=mask is not None, transposed=self.transposed, name="a SparseLinear"
         )
-        require_no_bypass([operator.weight], self.weight, self.readers)
+        require_no_bypass([cast(DenseWeight, operator.weight)], self.weight, self.readers)
         if self.operator is not None:
             operator.start_from(self.operator)
         self.operator = operator

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from sparta_tune.nn.foreign import is_conv1d
 from sparta_tune.nn.linear import SparseLinear, require_linear
-from sparta_tune.sparsify import Algo, SignalSparsity
-from sparta_tune.sparsify.layers import is_conv1d
-from sparta_tune.sparsify.transforms import dct_parts, widen
+from sparta_tune.sparsifiers.signals import SignalSparsity
+from sparta_tune.sparsifiers.transforms import Algo, dct_parts, widen
 from sparta_tune.torch_internals import is_transformed
 
 

@@ -19,7 +19,6 @@ from sparta_tune.ops.base import (
 __all__ = [
     "PRECISIONS",
     "STRIP_ELEMENTS",
-    "Op",
     "Operands",
     "Params",
     "Primitive",
@@ -29,9 +28,6 @@ __all__ = [
     "randn",
     "strips",
 ]
-
-Op = Primitive
-"""Its name in 0.1.0."""
 
 
 @functools.cache

@@ -13,20 +13,19 @@ from sparta_tune.ops.conv import Window
 from sparta_tune.runtime.autograd import Tensors
 from sparta_tune.runtime.dispatch import Kernel
 from sparta_tune.runtime.layer import Layer
-from sparta_tune.runtime.storage import Dense
 from sparta_tune.runtime.tensors import PLAIN
-from sparta_tune.runtime.weight import SparseWeight
+from sparta_tune.runtime.weights import DenseWeight
 from sparta_tune.torch_internals import memory_format
 
 
-class Conv2d(Layer):
+class Conv2d(Layer[DenseWeight]):
     """`mask` has the weight's shape. It is held flattened, which takes far less memory."""
 
     name = "conv2d"
 
     def __init__(self, mask: Mask, window: Window, *, imposed: bool, name: str) -> None:
         flat = mask.reshape((mask.shape[0], mask.shape[1] * window.taps))
-        super().__init__(SparseWeight(flat, Dense(mask.shape), imposed=imposed, name=name), "conv2d")
+        super().__init__(DenseWeight(flat, mask.shape, imposed, name), "conv2d")
         self.window = window
         self.register()
 

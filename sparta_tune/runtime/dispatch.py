@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, fields, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -15,9 +15,9 @@ from sparta_tune.backends.cpu import recycling_empty
 from sparta_tune.families import DENSE, Plan, dense_family, families
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Params, Problem, all_ops
-from sparta_tune.runtime.rebuilding import runnable
 from sparta_tune.runtime.saved import require_readable, versioned
-from sparta_tune.store.winner import Winner
+from sparta_tune.store import Cache, Winner
+from sparta_tune.tuning import Settings, Tuner
 
 KEEP_MAPS_AFTER = 3
 """Most weights never change, so the index maps that packing takes are kept only after so many changes."""
@@ -42,15 +42,21 @@ class Kernel:
     """A family's plan for one mask, ready to run."""
 
     def __init__(
-        self, family: str, make_plan: Callable[[], Plan], dtype: torch.dtype, transposed: bool
+        self,
+        family: str,
+        make_plan: Callable[[], Plan],
+        dtype: torch.dtype,
+        transposed: bool,
+        binary: bytes | None = None,
     ) -> None:
-        self.family, self.is_dense = family, family == DENSE
+        self.family, self.is_dense, self.binary = family, family == DENSE, binary
         self.transposed = transposed
         """Whether its mask is the transpose of the layer's, as for the input's gradient."""
         # A plan made under inference mode must still serve a later training step.
         self._make_plan, self._dtype = torch.inference_mode(False)(make_plan), dtype
         plan = self._make_plan()
         self.run, self.any_rank, self.any_strides = plan.run, plan.any_rank, plan.any_strides
+        self.records = plan.records
         self._pack: Callable[..., Any] | None = plan.pack
         self._packs, self._smooths = 0, plan.smooths
 
@@ -86,8 +92,8 @@ class Slot:
     """Runs a primitive on the best plan that it has: a bound winner, or else plain torch."""
 
     _choices: dict[tuple[Any, ...], Kernel]
-    shortcuts: dict[Any, tuple[Callable[..., bool], Kernel, Params]]
-    """A layer's own record of choices, which goes whenever the slot's does."""
+    era: ClassVar[object] = object()
+    """A new object whenever any slot may choose otherwise than it did."""
     is_observed = False
     is_for_inference = False
     """Whether it was last tuned without `backward`, so that eval mode counts as inference."""
@@ -122,7 +128,7 @@ class Slot:
                 self._dense(problem, device) if chosen is None or chosen.kernel.is_dense else chosen.kernel
             )
             if len(self._choices) >= _MOST_CHOICES:
-                self._choices, self.shortcuts = {}, {}
+                self._choices = {}
             if not observers:
                 self._choices[key] = kernel
         self.last = kernel
@@ -132,7 +138,7 @@ class Slot:
         self.bindings = tuple(bindings)
         self.active = self.is_observed or any(not binding.kernel.is_dense for binding in self.bindings)
         """Whether calls must ask the slot: it has a kernel, or is being observed."""
-        self._choices, self.shortcuts, self.last = {}, {}, None
+        self._choices, self.last, Slot.era = {}, None, object()
         self._dense_plans: dict[tuple[Any, ...], Kernel] = {}
 
     def bind(self, problem: Problem, device: torch.device, winner: Winner, binary: bytes | None) -> Binding:
@@ -156,7 +162,7 @@ class Slot:
             if kernel is None:
                 loaded = None if binary is None else opened.load(binary)
                 make_plan = functools.partial(family.plan, problem, winner.config, opened, loaded)
-                kernel = Kernel(family.name, make_plan, problem.dtype, self.direction == "backward")
+                kernel = Kernel(family.name, make_plan, problem.dtype, self.direction == "backward", binary)
             new = Binding(problem, device, winner, binary, kernel, family.precision_for(problem), key)
         self.set_bindings([*(old for old in self.bindings if old.place != new.place), new])
         return new
@@ -219,10 +225,26 @@ class Slot:
             problem, device = Problem(self.op, self.mask, *sizes), torch.device(saved["device"])
             winner = Winner(**{name: value for name, value in saved["winner"].items() if name in known})
             try:
-                self.bind(problem, device, *runnable(problem, device, winner, saved["binary"]))
+                self.bind(problem, device, *_runnable(problem, device, winner, saved["binary"]))
             except Unavailable as error:
                 warnings.warn(f"a saved model runs dense until it is tuned again: {error}", stacklevel=2)
                 self.earlier.append(winner)
+
+
+def _runnable(
+    problem: Problem, device: torch.device, winner: Winner, binary: bytes | None
+) -> tuple[Winner, Any]:
+    """A pickled winner and its kernel, or those that take the place of an earlier release's."""
+    if winner.family == DENSE:
+        return winner, binary
+    opened, family = open_device(device), families(problem.op, device.type).get(winner.family)
+    if not winner.obstacle(opened) and family and winner.is_current(family, problem, opened):
+        return winner, binary
+    with Tuner(Cache(), Settings()) as tuner:
+        outcome = tuner.ready(winner, problem, opened)
+    if outcome.winner is None:
+        raise Unavailable(outcome.reason)
+    return outcome.winner, outcome.binary
 
 
 @functools.cache

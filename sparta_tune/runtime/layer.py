@@ -1,9 +1,8 @@
 """The call of a layer with a sparse weight, from the input to a kernel or to plain torch."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, is_grad_enabled, strided
@@ -15,89 +14,63 @@ from sparta_tune.runtime.autograd import differentiable, run
 from sparta_tune.runtime.dispatch import Kernel, Slot, observers
 from sparta_tune.runtime.operator import Operator
 from sparta_tune.runtime.saved import require_readable, versioned
-from sparta_tune.runtime.storage import Csr, Dense
-from sparta_tune.runtime.tensors import PLAIN, has_memory, is_ordinary, is_queued
-from sparta_tune.runtime.weight import SparseWeight
+from sparta_tune.runtime.tensors import PLAIN, has_memory, is_ordinary
+from sparta_tune.runtime.weights import Weight
 from sparta_tune.torch_internals import (
     has_storage,
     is_inference,
     is_tracing,
     is_transformed,
     is_zero_tensor,
-    likeness_test,
-    matmul_precision,
     may_autocast,
     read_address,
 )
 
-_MOST_SHORTCUTS = 64
-_LARGEST_KEPT_DENSE = 1 << 19
+WeightT = TypeVar("WeightT", bound=Weight)
 _AUTOCAST_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def _while_tf32_stays(test: Callable[..., bool]) -> Callable[..., bool]:
-    """On a GPU, float32's kernel also depends on torch's setting for TF32."""
-    setting = matmul_precision()
-    return lambda *tensors: matmul_precision() == setting and test(*tensors)
+class Layer(Operator, Generic[WeightT]):
+    """`call` takes whatever dense takes. Anything that a kernel cannot serve goes to plain torch.
 
-
-class Layer(Operator):
-    """`call` takes whatever dense takes, and goes one of three ways.
-
-    Plain torch, where no kernel is bound or may see the tensors; a kernel under autograd or torch.compile;
-    or a kernel by itself. A subclass gives the geometry and the gradients.
+    A subclass gives the geometry and the gradients.
     """
 
-    def __init__(self, weight: SparseWeight, op: str) -> None:
+    def __init__(self, weight: WeightT, op: str) -> None:
         self.weight, self.slot = weight, Slot(op, weight.mask)
-        self._bias_shape, self.compressed = weight.mask.shape[:1], not isinstance(weight.storage, Dense)
-        self._is_operand = not weight.imposed and weight.storage == Dense(weight.shape)
-        """Whether inference may hand the parameter to torch's own function as it is."""
+        self._bias_shape, self.compressed = weight.mask.shape[:1], weight.is_compressed
 
     def call(self, x: Any, weight: Any, bias: Any, training: bool = True) -> Tensor:
         """`training` is the calling module's mode. In eval mode, a call with gradients is inference too."""
-        compiling, learning = is_compiling(), is_grad_enabled()
-        serving = not training and self.slot.is_for_inference
-        if compiling and library.is_capturing() and is_ordinary(x) and not may_autocast():
-            return self.registered(x, weight, bias, serving)
-        if not compiling:
-            self.slot.last = None
-        if not (self.slot.active or self._has_other_work(compiling, learning)):
-            return self.plain(x, weight, bias)
-        if is_exporting() if compiling else is_transformed():
-            return (self.exported if compiling or is_tracing() else self.plain)(x, weight, bias)
-        inference = serving or (not learning and (self.slot.precision is None or is_inference()))
-        eager = inference and not (learning or compiling) and type(x) is Tensor and not x.is_nested
-        # Tensors just like some that came before need none of the steps below again.
-        if eager and (found := self.slot.shortcuts.get((x.shape, x.dtype, x.is_cpu, bias is None))):
-            is_like, kernel, params = found
-            if kernel.is_dense and not (self.compressed or may_autocast()):
-                return self.dense(x, weight, bias) if self._is_operand else self.plain(x, weight, bias)
-            fits = is_like(x, weight) if bias is None else is_like(x, weight, bias) and read_address(bias)
-            if fits and read_address(x) and (packed := self.weight.packed(kernel, weight)) is not None:
-                self.slot.last = kernel
-                return self.launch(kernel, packed, params, x, bias)
-        if not self._fits(x, weight, bias, compiling):
-            return self.unusual(x, weight, bias, training)
-
-        dtype, casts, own = x.dtype, may_autocast(), x if self.weight.storage.in_place else weight
-        if casts and torch.is_autocast_enabled(x.device.type) and dtype is not torch.float64:
-            if any(t is not None and t.dtype not in _AUTOCAST_DTYPES for t in (x, own, bias)):
-                return self.plain(x, weight, bias)
-            dtype = torch.get_autocast_dtype(x.device.type)
-            x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
-        elif own.dtype is not dtype or (bias is not None and bias.dtype is not dtype):
-            return self.plain(x, weight, bias)
-
-        if compiling:
-            return self.registered(x, weight, bias, inference)
-        if learning and (
-            x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+        slot, learning = self.slot, is_grad_enabled()
+        inference = (slot.is_for_inference and not training) or (
+            not learning and (slot.precision is None or is_inference())
+        )
+        if is_compiling():
+            return self._in_graph(x, weight, bias, training, inference)
+        slot.last = None
+        if is_transformed():
+            return (self.exported if is_tracing() else self.plain)(x, weight, bias)
+        if not (
+            self.compressed or self._has_kernel(x, weight, inference) or (learning and self.trains_sparse())
         ):
-            return differentiable(self, (inference,), x, weight, bias)
-        if inference and not (learning or casts):
-            self._keep_shortcut(x, weight, bias)
-        return run(self.forward, x, weight, bias, inference)[0]
+            return self.plain(x, weight, bias)
+        if not (tensors := self._for_kernels(x, weight, bias, _is_there)):
+            return self.unusual(x, weight, bias, training)
+        if learning and any(tensor is not None and tensor.requires_grad for tensor in tensors):
+            return differentiable(self, (inference,), *tensors)
+        return run(self.forward, *tensors, inference)[0]
+
+    def _in_graph(self, x: Any, weight: Any, bias: Any, training: bool, inference: bool) -> Tensor:
+        if library.is_capturing() and is_ordinary(x) and not may_autocast():
+            return self.registered(x, weight, bias, self.slot.is_for_inference and not training)
+        # In plain torch, a graph would multiply by the whole mask on each call.
+        if not (self.slot.active or self.weight.imposed or is_grad_enabled()):
+            return self.plain(x, weight, bias)
+        if is_exporting():
+            return self.exported(x, weight, bias)
+        tensors = self._for_kernels(x, weight, bias, None)
+        return self.registered(*tensors, inference) if tensors else self.unusual(x, weight, bias, training)
 
     def forward(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, inference: bool = False
@@ -105,7 +78,8 @@ class Layer(Operator):
         """Only `inference` may run in a lower precision."""
         params, rows = self.sizes(x, weight)
         kernel = self.slot.select(params, rows, x.dtype, x.device, inference)
-        packed = None if kernel.is_dense and not self._keeps_dense() else self.weight.packed(kernel, weight)
+        is_packed = not kernel.is_dense or (self.slot.bindings and self.weight.wants_dense_plan())
+        packed = self.weight.packed(kernel, weight) if is_packed else None
         if packed is None:
             self.slot.last = None
             return (self.without_kernel(x, weight, bias),)
@@ -113,61 +87,50 @@ class Layer(Operator):
 
     def plain(self, x: Any, weight: Any, bias: Any) -> Tensor:
         """It also has the right errors for bad input."""
-        operand = self.weight.operand(weight)
-        if self.weight.storage.in_place and isinstance(x, Tensor) and x.is_floating_point():
-            operand = operand.to(x.dtype)
-        return self.dense(x, operand, bias)
+        return self.dense(x, self.weight.operand(weight, x), bias)
 
     def recompute(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self.dense(x, self.weight.operand(weight).to(x.dtype), bias)
 
-    def _keep_shortcut(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        if observers or not (bias is None or bias.is_contiguous()):
-            return
-        (params, rows), tensors = self.sizes(x, weight), (x, weight) if bias is None else (x, weight, bias)
-        kernel = self.slot.select(params, rows, x.dtype, x.device, True)
-        if not (kernel.is_dense and self.compressed) or self._keeps_dense():
-            if len(self.slot.shortcuts) >= _MOST_SHORTCUTS:
-                self.slot.shortcuts.clear()
-            test = likeness_test(*tensors)
-            if is_queued(x) and x.dtype is torch.float32:
-                test = _while_tf32_stays(test)
-            self.slot.shortcuts[x.shape, x.dtype, x.is_cpu, bias is None] = test, kernel, params
+    def _has_kernel(self, x: Any, weight: Any, inference: bool) -> bool:
+        """False only where it is known that none would run."""
+        if not self.slot.active:
+            return False
+        if observers or may_autocast() or not (is_ordinary(x) and self.takes(x.shape)):
+            return True
+        return not self.slot.select(*self.sizes(x, weight), x.dtype, x.device, inference).is_dense
 
-    def _keeps_dense(self) -> bool:
-        """Whether this is a small, tuned CSR layer: rebuilding its weight takes longer than the product."""
-        is_small = math.prod(self.weight.mask.shape) <= _LARGEST_KEPT_DENSE
-        return is_small and isinstance(self.weight.storage, Csr) and bool(self.slot.bindings)
-
-    def _has_other_work(self, compiling: bool, learning: bool) -> bool:
-        """Whether a call with no forward kernel still does better than plain torch."""
-        if compiling:  # a graph would multiply by the whole mask on each call
-            return self.compressed or self.weight.imposed or learning
-        return self.compressed or (learning and self.trains_sparse())
-
-    def _fits(self, x: Any, weight: Any, bias: Any, compiling: bool) -> bool:
-        """Whether kernels may be given these tensors' addresses, dtypes aside."""
+    def _for_kernels(
+        self, x: Any, weight: Any, bias: Any, is_there: Callable[[Tensor], bool] | None
+    ) -> tuple[Tensor, Tensor, Tensor | None] | None:
+        """The tensors as autocast has them, if kernels may be given their addresses, which a graph's lack."""
         if not (
             type(x) in PLAIN
             and type(weight) in PLAIN
             and x.layout is weight.layout is strided
-            and not x.is_nested
+            and not (x.is_nested or x.is_meta)
             and (device := x.device) == weight.device
-            and not x.is_meta
             and weight.shape == self.weight.shape
-            and x.is_floating_point()
+            and (dtype := x.dtype).is_floating_point
             and self.takes(x.shape)
+            and (is_there is None or is_there(x))
         ):
-            return False
+            return None
         if bias is not None and not (
             type(bias) in PLAIN
             and bias.layout is strided
             and bias.shape == self._bias_shape
             and bias.device == device
-            and (compiling or _is_there(bias))
+            and (is_there is None or is_there(bias))
         ):
-            return False
-        return compiling or _is_there(x)
+            return None
+        own, added = self.weight.dtype_for(weight, x), dtype if bias is None else bias.dtype
+        if not (may_autocast() and torch.is_autocast_enabled(device.type) and dtype is not torch.float64):
+            return (x, weight, bias) if own is dtype is added else None
+        if not all(one in _AUTOCAST_DTYPES for one in (dtype, own, added)):
+            return None
+        dtype = torch.get_autocast_dtype(device.type)
+        return x.to(dtype), weight, None if bias is None else bias.to(dtype)
 
     def is_bypassable(self, weight: Any, x: Any = None) -> bool:
         """Whether torch's own dense code may read `weight` in place of any call, or one with `x`'s rows."""
@@ -197,7 +160,7 @@ class Layer(Operator):
         return (self.weight.mask, self.settings()) == (other.weight.mask, other.settings())
 
     def settings(self) -> tuple[Any, ...]:
-        return self.weight.storage, self.weight.imposed
+        return self.weight.settings()
 
     def trains_sparse(self) -> bool:
         """Whether a gradient has a kernel."""

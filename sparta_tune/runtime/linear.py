@@ -9,28 +9,24 @@ from torch import Tensor, is_grad_enabled
 from torch.nn.functional import linear
 
 from sparta_tune.backends.cpu import recycling_empty
-from sparta_tune.masks import BitmapMask, Mask
+from sparta_tune.masks import Mask
 from sparta_tune.ops import Params
-from sparta_tune.ops.bitmap import storage_params, stored_gradient
 from sparta_tune.runtime.autograd import Tensors
 from sparta_tune.runtime.dispatch import Kernel, Slot
 from sparta_tune.runtime.layer import Layer
 from sparta_tune.runtime.operator import Operator
-from sparta_tune.runtime.storage import Bitmap, Dense
-from sparta_tune.runtime.tensors import PLAIN, is_ordinary
-from sparta_tune.runtime.weight import SparseWeight
+from sparta_tune.runtime.tensors import PLAIN
+from sparta_tune.runtime.weights import DenseWeight, Weight
 from sparta_tune.torch_internals import nested_like, nested_rows, nested_sizes
 
 
-class Linear(Layer):
+class Linear(Layer[Weight]):
     """`x @ weight.T + bias`."""
 
     name = "linear"
-    params: Params = ()
 
-    def __init__(self, weight: SparseWeight) -> None:
-        super().__init__(weight, "bitmap_spmm" if weight.storage.in_place else "spmm")
-        self.params = storage_params(weight.storage.dtype) if isinstance(weight.storage, Bitmap) else ()
+    def __init__(self, weight: Weight) -> None:
+        super().__init__(weight, weight.op)
         self.outs, self.ins = weight.mask.shape
         self.weight_grad = Slot("weight_grad", weight.mask, "backward")
         self.register()
@@ -40,8 +36,8 @@ class Linear(Layer):
         cls, mask: Mask, *, imposed: bool, name: str, transposed: bool = False, part: tuple[int, int] = (0, 1)
     ) -> "Linear":
         """For a parameter that holds every entry. `mask` is as its `part` is stored."""
-        storage = Dense((mask.shape[0] * part[1], mask.shape[1]), transposed, part)
-        return cls(SparseWeight(mask.T if transposed else mask, storage, imposed=imposed, name=name))
+        shape = mask.shape[0] * part[1], mask.shape[1]
+        return cls(DenseWeight(mask.T if transposed else mask, shape, imposed, name, transposed, part))
 
     @functools.cached_property
     def input_grad(self) -> Slot:
@@ -57,7 +53,7 @@ class Linear(Layer):
         return len(shape) > 0 and shape[-1] == self.ins and 0 not in shape
 
     def sizes(self, x: Tensor, weight: Tensor) -> tuple[Params, int]:
-        return self.params, x.numel() // self.ins
+        return self.weight.params, x.numel() // self.ins
 
     def launch(self, kernel: Kernel, packed: Any, params: Params, x: Tensor, bias: Tensor | None) -> Tensor:
         if kernel.any_rank or x.dim() == 2:
@@ -71,11 +67,9 @@ class Linear(Layer):
     def without_kernel(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = False
     ) -> Tensor:
-        return self.weight.storage.linear(self.weight.mask, self.weight.current(weight), x, bias, transposed)
+        return self.weight.linear(weight, x, bias, transposed)
 
     def unusual(self, x: Any, weight: Any, bias: Any, training: bool) -> Tensor:
-        if self.weight.storage.in_place and is_ordinary(x) and not x.numel():  # an expert with no tokens
-            return linear(x, x.new_zeros(()).expand(self.outs, self.ins), bias)
         nested = type(x) in PLAIN and x.is_nested and x.dim() == 3 and not is_grad_enabled()
         if nested and nested_sizes(x)[:, 1].eq(self.ins).all():
             return nested_like(x, self.call(nested_rows(x), weight, bias, training))
@@ -90,7 +84,7 @@ class Linear(Layer):
 
     def rehearse_backward(self, tensors: Sequence[Any], outputs: Sequence[Tensor]) -> None:
         x, weight = tensors[:2]
-        if self.weight.mask.sparsity and not self.weight.storage.in_place:
+        if self.weight.mask.sparsity and self.weight.is_packed:
             for slot in (self.input_grad, *[self.weight_grad] * self.weight.masks_gradient(weight)):
                 slot.select((), x.numel() // self.ins, x.dtype, x.device)
 
@@ -98,9 +92,8 @@ class Linear(Layer):
         x, weight, _ = tensors
         rows = grad.reshape(-1, self.outs).contiguous()
         x_grad = self._input_gradient(rows, weight).view(x.shape) if needs[0] else None
-        weight_grad = (
-            self._weight_gradient(rows, x.reshape(-1, self.ins).contiguous(), weight) if needs[1] else None
-        )
+        inputs = x.reshape(-1, self.ins).contiguous() if needs[1] else None
+        weight_grad = None if inputs is None else self.weight.gradient(self.weight_grad, rows, inputs, weight)
         return [x_grad, weight_grad, rows.sum(0) if needs[2] else None]
 
     def _input_gradient(self, grad: Tensor, weight: Tensor) -> Tensor:
@@ -109,15 +102,3 @@ class Linear(Layer):
             if not kernel.is_dense and (packed := self.weight.packed(kernel, weight)) is not None:
                 return self.launch(kernel, packed, (), grad, None)
         return self.without_kernel(grad, weight, None, transposed=True)
-
-    def _weight_gradient(self, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-        sparse, storage = self.weight, self.weight.storage
-        if storage.in_place:
-            return stored_gradient(BitmapMask.of(sparse.mask), grad, x, weight.dtype)
-        masked, kernel = sparse.masks_gradient(weight), self.weight_grad.select((), len(x), x.dtype, x.device)
-        sparse.expect_step(weight)
-        if not isinstance(storage, Dense) or (masked and not kernel.is_dense):
-            return sparse.scattered(kernel.run(recycling_empty, grad, x), weight)
-        own = (x.T @ grad if storage.transposed else grad.T @ x).to(weight.dtype)
-        frozen = sparse.frozen(weight)
-        return storage.padded(own if frozen is None else own.masked_fill_(frozen, 0))

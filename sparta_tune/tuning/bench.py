@@ -136,12 +136,13 @@ class Bench:
     ) -> list[float]:
         assert self.device
         calls = [functools.partial(self._checked(built), torch.empty, *operands) for built in entrants]
+        laps = [functools.partial(self.device.lap, call) for call in calls]
         if self._evict and feels_cold(problem, self.device.torch_device):
             prepare, least = self._chiller(self._evict, operands, entrants), max(least, 3)
             with self._waits.timing():
-                return race(self.device, calls, budget_ms, least, prepare)
+                return race(laps, budget_ms, least, prepare=prepare)
         with self._waits.timing():
-            return race(self.device, calls, budget_ms, least)
+            return race(laps, budget_ms, least)
 
     def _chiller(
         self, evict: Callable[[], object], operands: Operands, entrants: list[Built]

@@ -1,6 +1,5 @@
 """The search for one problem's winner: dense, then trials, then a playoff."""
 
-import importlib.util
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -29,7 +28,6 @@ class Search:
     def __init__(self, session: Session, candidates: Sequence[Trial], log: TrialLog) -> None:
         self.done: list[Trial] = []
         """Dense, and then every trial."""
-        self.notes: list[str] = []
         self._session, self._log = session, log
         self._dense = next(trial for trial in candidates if trial.family == DENSE)
         self._sparse = [trial for trial in candidates if trial.family != DENSE]
@@ -90,7 +88,7 @@ class Search:
         elif algo == "random":
             order, usual = strategies.shuffled(rest, self._dense.problem), _RANDOM_TRIALS
         else:
-            expected, unknown = self._predict()
+            expected, unknown = self._session.predict(self._sparse)
             unknown |= {trial.family for trial in self._sparse if fair}
             usual = _UNKNOWN_TRIALS if unknown else _KNOWN_TRIALS
             least = max_trials or usual // 2
@@ -121,18 +119,6 @@ class Search:
 
     def build(self, trial: Trial) -> Built:
         return self._session.build(trial.family, trial.config)
-
-    def _predict(self) -> tuple[list[float], set[str]]:
-        """The time to expect of each candidate, and the families that the cost model knows nothing of."""
-        if importlib.util.find_spec("xgboost") is None:
-            self.notes = ["XGBoost is not installed, so candidates were tried in the analytic order"]
-        elif len(self._sparse) > _FINALISTS:
-            try:
-                expected, unknown = self._session.ask("predict", self._sparse, slow=True)
-                return expected, unknown
-            except CandidateError as error:
-                self.notes = [f"the cost model failed, so the analytic order was used: {error}"]
-        return [trial.estimate_ms for trial in self._sparse], {trial.family for trial in self._sparse}
 
     def _record(self, trial: Trial) -> None:
         self.done.append(trial)

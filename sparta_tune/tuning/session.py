@@ -1,5 +1,6 @@
 """One problem's requests to the worker, with binaries taken from the cache or compiled into it."""
 
+import importlib.util
 import os
 from dataclasses import replace
 from typing import Any
@@ -9,11 +10,13 @@ import torch
 from sparta_tune.backends import Device, Source
 from sparta_tune.families import Config, Family, families
 from sparta_tune.ops import Problem
-from sparta_tune.store import Cache, Winner, binary_name
+from sparta_tune.store import Cache, Trial, Winner, binary_name
 from sparta_tune.tuning.busy import Patience
 from sparta_tune.tuning.candidate import Built
 from sparta_tune.tuning.worker import CandidateError, Worker
 
+_FEW = 3
+"""Candidates, which are not worth fitting a cost model for."""
 _SLOW_STEP_SECONDS = 600
 """For compiling, and for the float64 reference."""
 
@@ -30,6 +33,7 @@ class Session:
         """Whether to time weights from memory. Set it before the first request."""
         self.disturbed = False
         """Whether any result of `time` was, for all the waiting."""
+        self.notes: list[str] = []
         self._worker, self._cache, self._patience = worker, cache, patience or Patience()
         self._uncompilable: dict[str, CandidateError] = {}
         self._setup = (problem, device.torch_device, torch.get_num_threads())
@@ -70,6 +74,18 @@ class Session:
                 raise
             self._cache.put_binary(name, binary)
         return Built(family, config, binary)
+
+    def predict(self, trials: list[Trial]) -> tuple[list[float], set[str]]:
+        """The time to expect of each candidate, and the families that the cost model knows nothing of."""
+        if importlib.util.find_spec("xgboost") is None:
+            self.notes = ["XGBoost is not installed, so candidates were tried in the analytic order"]
+        elif len(trials) > _FEW:
+            try:
+                expected, unknown = self.ask("predict", trials, slow=True)
+                return expected, unknown
+            except CandidateError as error:
+                self.notes = [f"the cost model failed, so the analytic order was used: {error}"]
+        return [trial.estimate_ms for trial in trials], {trial.family for trial in trials}
 
     def time(self, method: str, *args: Any) -> Any:
         """`ask` for timings, again if other work disturbed them."""

@@ -113,7 +113,7 @@ class Solver:
             winner, binary = search.run(algo, most, seeds, request.until, request.tick, fair=bool(holder))
         finally:
             self.trials += search.trials
-            self.notes += [note for note in search.notes if note not in self.notes]
+            self.notes += [note for note in session.notes if note not in self.notes]
         winner = replace(winner, cold=session.cold, disturbed=session.disturbed)
         winner = replace(winner, estimates=estimates(found) if self._settings.shares else {})
         return Outcome(winner, binary, kept=bool(search.ranked or not search.trials))

@@ -16,7 +16,7 @@ from sparta_tune.families import DENSE, families
 from sparta_tune.ops import Problem
 from sparta_tune.store import Cache, TrialLog, Winner, winner_key
 from sparta_tune.tuning.busy import BUSY, Patience
-from sparta_tune.tuning.candidate import Built, challengers
+from sparta_tune.tuning.candidate import Built, candidates, challengers
 from sparta_tune.tuning.cold import feels_cold
 from sparta_tune.tuning.nearest import lenders, loan, why_missed
 from sparta_tune.tuning.outcome import OUT_OF_TIME as OUT_OF_TIME
@@ -25,6 +25,8 @@ from sparta_tune.tuning.session import Session
 from sparta_tune.tuning.solver import Request, Solver
 from sparta_tune.tuning.worker import CandidateError, Worker, borrow
 
+_RETIRED = {"compact"}
+"""Families of earlier releases. Any other that is missing is a plug-in's, and its winners are left alone."""
 _LEAST_SHARE = 0.1
 """Of the time left, for a search whose result the like layers after it will take over."""
 
@@ -174,51 +176,68 @@ class Tuner:
         except Unavailable:
             return None
         winner = self.cache.winner(winner_key(problem, opened))
-        return self._ready(winner, problem, opened) if winner else None
+        return self.ready(winner, problem, opened) if winner else None
 
     def _borrow(self, winner: Winner, problem: Problem, device: Device) -> Outcome:
         tuned = replace(problem, rows=winner.rows)
-        lent = self._ready(winner, tuned, device)
+        lent = self.ready(winner, tuned, device)
         if lent.winner:
             family = families(problem.op, device.torch_device.type)[winner.family]
             if family.source(problem, winner.config, device) != family.source(tuned, winner.config, device):
                 return Outcome(reason=f"its kernel is compiled for {winner.rows} rows")
         return lent
 
-    def _ready(self, winner: Winner, problem: Problem, device: Device) -> Outcome:
-        """`winner` with a binary that runs here, or why there is none."""
+    def ready(self, winner: Winner, problem: Problem, device: Device) -> Outcome:
+        """`winner` with a binary that runs here, or its successor from an earlier release, or why neither."""
         if obstacle := winner.obstacle(device):
-            return Outcome(reason=f"the cached winner cannot run: {obstacle}")
+            return Outcome(reason=f"the winner cannot run: {obstacle}")
         family = families(problem.op, device.torch_device.type).get(winner.family)
-        if family is None:
-            return Outcome(reason=f"the cached winner's family, {winner.family}, no longer exists")
+        if family is None and winner.family not in _RETIRED:
+            return Outcome(reason=f"the winner's family, {winner.family}, no longer exists")
         binary = self.cache.binary(winner.binary) if winner.binary else None
-        current = winner.is_current(family, problem, device)
+        current = family and winner.is_current(family, problem, device)
         if current and (binary or not winner.binary):
             return Outcome(winner, binary, cached=True)
-        if winner.config not in family.configs(replace(problem, rows=winner.rows), device):
-            return Outcome(reason=f"the cached winner's config is no longer one of {winner.family}'s")
         try:
             return self._unbuildable.get(repr(winner)) or self._rebuild(
                 self._session(problem, device), winner
             )
         except Unavailable as error:
             fault = "missing or damaged" if current else "from another release"
-            return Outcome(reason=f"the cached winner's kernel is {fault}, and {error}", unavailable=True)
+            return Outcome(reason=f"the winner's kernel is {fault}, and {error}", unavailable=True)
         except TimeoutError:
             return Outcome(reason=OUT_OF_TIME)
 
-    def _rebuild(self, session: Session, winner: Winner) -> Outcome:
-        session.dense_ms = winner.dense_ms
+    def _rebuild(self, session: Session, old: Winner) -> Outcome:
+        session.device.compiler()
+        session.dense_ms = old.dense_ms
         try:
+            winner = _successor(session, old)
             built = session.build(winner.family, winner.config)
             session.ask("check", built, session.problem.rows)
             session.ask("profile", built, Built(DENSE, {}))
         except CandidateError as error:
-            missed = Outcome(reason=f"the cached winner could not be rebuilt: {error}")
-            return self._unbuildable.setdefault(repr(winner), missed)
+            missed = Outcome(reason=f"the winner could not be rebuilt: {error}")
+            return self._unbuildable.setdefault(repr(old), missed)
         rebuilt = session.with_kernel(winner)
         # Another device's winner must stay one that runs there.
         if winner.key == winner_key(session.problem, session.device) or rebuilt.features == winner.features:
             self.cache.put_winner(rebuilt)
         return Outcome(rebuilt, built.binary, cached=True)
+
+
+def _successor(session: Session, winner: Winner) -> Winner:
+    """The winner with its own config if that is still offered, and else with the cost model's choice.
+
+    That is one of its own family's if there is any. Its times stay, since nothing is measured.
+    """
+    found = [
+        t for t in candidates(replace(session.problem, rows=winner.rows), session.device) if t.family != DENSE
+    ]
+    own = [trial for trial in found if trial.family == winner.family]
+    found = [trial for trial in own if trial.config.items() <= winner.config.items()] or own or found
+    if not found:
+        raise CandidateError("failed", "no kernel serves its problem any more")
+    expected = session.predict(found)[0]
+    best = found[expected.index(min(expected))]
+    return replace(winner, family=best.family, config=best.config, met=sorted(winner.rivals), estimates={})

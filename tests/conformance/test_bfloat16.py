@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 from sparta_tune.backends import open_device
 from sparta_tune.backends.cpu import device as cpu
 from sparta_tune.backends.cpu.features import unmarked
+from sparta_tune.backends.cpu.isa import x86
 from sparta_tune.families import families
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Problem, all_ops
@@ -29,8 +30,8 @@ from tests.conformance.test_spmm_properties import threads  # noqa: F401
 compiler = pytest.importorskip("sparta_tune.backends.cpu.compiler")
 
 HOST = open_device("cpu")
-FULL = dataclasses.replace(HOST, isa=cpu.AVX512, features=cpu.AVX512.extensions)
-TWINS = dataclasses.replace(HOST, isa=cpu.AVX2 if HOST.isa == cpu.AVX512 else HOST.isa)
+FULL = dataclasses.replace(HOST, isa=x86.AVX512, features=x86.AVX512.extensions)
+TWINS = dataclasses.replace(HOST, isa=x86.AVX2 if HOST.isa == x86.AVX512 else HOST.isa)
 SPMM, ATTENTION = families("spmm", "cpu")["block_bfloat16"], families("attention", "cpu")["tiled_bfloat16"]
 PAIRS = families("spmm", "cpu")["pairs_bfloat16"]
 needs_vectors = pytest.mark.skipif("avx512_bf16" not in HOST.features, reason="the CPU lacks AVX512-BF16")
@@ -38,7 +39,7 @@ needs_vectors = pytest.mark.skipif("avx512_bf16" not in HOST.features, reason="t
 
 class Trapping(cpu.Cpu):
     def load(self, binary):
-        return cpu._load(unmarked(binary)[0])
+        return cpu._load(unmarked(binary)[0])["kernel"]
 
 
 @pytest.fixture(scope="module")
@@ -204,17 +205,16 @@ def test_the_twins_give_the_same_bits_as_the_hardware():
 @pytest.mark.parametrize("family", [SPMM, ATTENTION], ids=lambda family: family.op)
 def test_the_assembly_has_the_real_instructions(family, engine):
     source = family.source(problems(family.op, torch.bfloat16)[0], spmm_config(engine), FULL)
-    used = set(
-        re.findall(r"^\s+([a-z]\w+)", compiler.build(source, FULL.isa.llvm).inspect_source("asm"), re.M)
-    )
+    used = set(re.findall(r"^\s+([a-z]\w+)", compiler.build(source, FULL.isa).inspect_source("asm"), re.M))
     tiles = {"ldtilecfg", "tilezero", "tileloadd", "tdpbf16ps", "tilestored", "tilerelease"}
     assert "vcvtne2ps2bf16" in used and ("amx_bf16" in source.features) == (engine == "amx")
     assert used & (tiles | {"vdpbf16ps"}) == (tiles if engine == "amx" else {"vdpbf16ps"})
 
 
 def test_the_assembly_of_pairs_has_full_width_products():
-    source = PAIRS.source(problems("spmm", torch.bfloat16)[0], {"members": 4, "shared": True}, FULL)
-    assert re.search(r"vdpbf16ps\s.*%zmm", compiler.build(source, FULL.isa.llvm).inspect_source("asm"))
+    config = {"vectors": 4, "parts": 1, "piece": 768, "depth": 768, "kinds": "2"}
+    source = PAIRS.source(problems("spmm", torch.bfloat16)[0], config, FULL)
+    assert re.search(r"vdpbf16ps\s.*%zmm", compiler.build(source, FULL.isa).inspect_source("asm"))
 
 
 def offered(mask, device, dtype=torch.bfloat16, precision=None):
@@ -232,6 +232,7 @@ def test_bfloat16_competes_only_where_it_is_allowed_and_native():
         assert {t.family for t in offered(mask, FULL, dtype, precision)} == {
             "block_bfloat16",
             "dense_bfloat16",
+            "pairs_bfloat16",
         }
     vectors = dataclasses.replace(FULL, features={"avx512_bf16"})
     assert {trial.config.get("engine") for trial in offered(mask, vectors)} == {"avx512", None}
@@ -257,4 +258,5 @@ def test_small_blocks_are_tried_first_in_pairs(height, members, shared):
     cells = torch.rand(512 // height, 128, generator=torch.Generator().manual_seed(0)) < 0.1
     mask = cells.repeat_interleave(height, 0).repeat_interleave(4, 1)
     best = offered(mask, dataclasses.replace(FULL, features={"avx512_bf16"}))[0]
-    assert (best.family, best.config["members"], best.config["shared"]) == ("pairs_bfloat16", members, shared)
+    assert (best.family, best.config["kinds"]) == ("pairs_bfloat16", "2" if shared else "7")
+    assert not shared or best.config["members"] == members

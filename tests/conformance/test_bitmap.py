@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sparta_tune.backends import open_device
-from sparta_tune.backends.cpu.device import AVX2, AVX512, SSE
+from sparta_tune.backends.cpu.isa.x86 import AVX2, AVX512, SSE
 from sparta_tune.families import families
 from sparta_tune.masks import BitmapMask
 from sparta_tune.ops import Problem, bitmap

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from sparta_tune.backends import open_device
 from sparta_tune.families import families
-from sparta_tune.kernels.cpu.chain.products import KINDS
+from sparta_tune.kernels.cpu.product.kinds import KINDS
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Problem, all_ops
 from sparta_tune.ops.chain import ACTIVATIONS, Chain, Step, stacked
@@ -45,14 +45,17 @@ def test_a_shrunk_chain_computes_what_the_whole_does(seed, biases):
     chance = np.random.default_rng(seed)
     masks = [chance.random(shape) < chance.random() / 2 for shape in [(9, 4), (9, 4), (3, 9)]]
     chain, mask = gated(masks, biases)
-    check(FAMILIES["compact"], Problem("chain", mask, torch.float64, 5, chain.params), {}, open_device("cpu"))
+    config = {"vectors": 1, "parts": 1, "piece": 768, "depth": 192, "kinds": "000"}
+    check(
+        FAMILIES["panels"], Problem("chain", mask, torch.float32, 5, chain.params), config, open_device("cpu")
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_each_kind_is_right_alone_and_in_a_team(kind):
     device, family = open_device("cpu"), FAMILIES["_".join(filter(None, ["panels", kind.precision]))]
-    if kind.form == "pairs" and "avx512_bf16" not in device.features:
-        pytest.skip("needs AVX512-BF16")
+    if not device.isa.has(*kind.form.instructions):
+        pytest.skip("this CPU lacks its instructions")
     chain, mask = block(Mask(np.random.default_rng(0).random((131, 75)) < 0.2), "gelu", "int8")
     config = {"vectors": 4, "parts": 2, "piece": 48, "depth": 16, "kinds": str(KINDS.index(kind)) * 3}
     problem = Problem("chain", mask, torch.float32, 40, chain.params, precision="int8")

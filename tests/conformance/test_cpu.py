@@ -1,5 +1,7 @@
 """Every CPU family, against float64, over awkward masks and shapes."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -18,10 +20,14 @@ BINARIES = {torch.float32: 6, torch.bfloat16: 1, torch.float16: 1}
 def test_family_matches_float64(op, name, dtype):
     device = open_device("cpu")
     family = families(op, "cpu")[name]
-    compiled, checked = set(), 0
+    if name == "semi_structured" or (family.precision == "bfloat16" and "avx512_bf16" not in device.features):
+        pytest.skip("this CPU lacks its instructions")
+    if name == "dense_bfloat16":  # oneDNN runs it without AMX too
+        device = dataclasses.replace(device, features=device.features | {"amx_bf16"})
+    compiled, served, checked = set(), 0, 0
     for problem in problems(op, dtype):
-        usable = []
-        for config in some_configs(family, problem, device, most=40):
+        usable, configs = [], some_configs(family, problem, device, most=40)
+        for config in configs:
             source = family.source(problem, config, device)
             # At most one new binary a problem, so that later problems get theirs too.
             if source in compiled or (len(compiled) < BINARIES[dtype] and not usable):
@@ -29,6 +35,5 @@ def test_family_matches_float64(op, name, dtype):
                 usable.append(config)
         for config in usable[:8]:
             check(family, problem, config, device, rows=(1, 70) if all_ops()[op].probe_rows else (1,))
-            checked += 1
-    lacking = family.precision == "bfloat16" and "avx512_bf16" not in device.features
-    assert checked or lacking or name == "semi_structured"
+        served, checked = served + bool(configs), checked + bool(usable)
+    assert served >= 2 and checked >= min(served, BINARIES[dtype])

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from sparta_tune.backends import open_device
-from sparta_tune.backends.cpu.device import AVX2, AVX512, NEON
+from sparta_tune.backends.cpu.isa.arm import NEON
+from sparta_tune.backends.cpu.isa.x86 import AVX2, AVX512
 from sparta_tune.families import families
 from sparta_tune.ops import all_ops
 from tests.conformance.harness import check, problems, some_configs
@@ -36,7 +37,7 @@ def widest(op, name, device):
 def test_compiles_to_full_width_vectors(op, name, isa):
     device = dataclasses.replace(open_device("cpu"), isa=isa)
     family, problem, config = widest(op, name, device)
-    assembly = compiler.build(family.source(problem, config, device), isa.llvm).inspect_source("asm")
+    assembly = compiler.build(family.source(problem, config, device), isa).inspect_source("asm")
     # The softmax gradient masks each product before adding it.
     assert re.search((FULL_WIDTH_PRODUCT if op == "softmax_grad" else FULL_WIDTH_FMA)[isa], assembly)
 

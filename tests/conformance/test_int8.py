@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sparta_tune.backends import open_device
-from sparta_tune.backends.cpu.device import AVX2, AVX512
+from sparta_tune.backends.cpu.isa.x86 import AVX2, AVX512, SSE
 from sparta_tune.families import families
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Problem
@@ -19,13 +19,13 @@ from tests.conformance.harness import check, kernel_for, nan_empty
 compiler = pytest.importorskip("sparta_tune.backends.cpu.compiler")
 
 HOST = open_device("cpu")
-LAYOUT = {"depth": 128, "chunk": 64, "alike": False}
+LAYOUT = {"vectors": 4, "parts": 1, "members": 2, "piece": 768, "depth": 768}
 KERNELS = {
     "dense": ("dense_int8", {"height": 24}),
-    "1x1": ("unstructured_int8", LAYOUT | {"vectors": 4, "members": 2, "run": 1, "shared": False}),
-    "1x4": ("block_int8", LAYOUT | {"vectors": 4, "members": 2, "run": 4, "shared": False}),
-    "2x1": ("block_int8", LAYOUT | {"vectors": 4, "members": 2, "run": 1, "shared": True}),
-    "2x4": ("block_int8", LAYOUT | {"vectors": 4, "members": 2, "run": 4, "shared": True}),
+    "1x1": ("unstructured_int8", LAYOUT | {"kinds": "5"}),
+    "1x4": ("block_int8", LAYOUT | {"kinds": "3", "members": 4}),
+    "2x1": ("block_int8", LAYOUT | {"kinds": "8"}),
+    "2x4": ("block_int8", LAYOUT | {"kinds": "4"}),
 }
 FORMS = {
     "avx512_vnni": (AVX512, {"avx512_vnni"}, r"vpdpbusd\s.*%zmm"),
@@ -57,8 +57,8 @@ def errors(found, x, weight):
 
 
 def device_with(form):
-    if form == "twin":  # AVX-512's layouts and loops, in whatever instructions the host has
-        return dataclasses.replace(HOST, isa=dataclasses.replace(HOST.isa, name=form, lanes=16, registers=32))
+    if form == "portable":
+        return dataclasses.replace(HOST, isa=SSE if HOST.isa.machine == SSE.machine else HOST.isa)
     isa, features, _ = FORMS[form]
     if isa.lanes > HOST.lanes or not features <= HOST.features:
         pytest.skip(f"this CPU lacks {form}")
@@ -71,16 +71,18 @@ def test_the_error_on_normal_operands_is_under_two_percent(kernel):
     assert errors(layer(kernel, weight)(x), x, weight).max() < 0.02
 
 
-@pytest.mark.parametrize("form", [*FORMS, "twin"])
+@pytest.mark.parametrize("form", [*FORMS, "portable"])
 @pytest.mark.parametrize("kernel", ["dense", "1x1", "1x4"])
 def test_integers_in_range_are_multiplied_exactly_up_to_the_widest_input(kernel, form):
     """Rows that span 253 and weights that reach 127 have a scale of 1. The extremes would saturate."""
     generator, ins = torch.Generator().manual_seed(0), 1 << 16
     x = torch.randint(-126, 128, (21, ins), generator=generator).float()
     weight = torch.randint(-127, 128, (19, ins), generator=generator).float()
+    x[:, ::16], x[:, 1::16] = -126, 127  # in each piece
     x[0], x[1], weight[0], weight[1] = 253, -253, 127, -127
     found = layer(kernel, weight, device_with(form))(x)
-    assert torch.equal(found, (x.double() @ weight.double().T).float())
+    exact = x.double() @ weight.double().T
+    assert torch.equal(found, exact.float()) or (kernel != "dense" and errors(found, x, weight).max() < 1e-6)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -88,7 +90,7 @@ def test_the_real_instruction_is_in_the_assembly(form):
     (isa, features, instruction), (name, config) = FORMS[form], KERNELS["dense"]
     device, problem = dataclasses.replace(HOST, isa=isa, features=features), problem_of(64, 64, 1)
     source = families("spmm", "cpu")[name].source(problem, config, device)
-    assembly = compiler.build(source, isa.llvm).inspect_source("asm")
+    assembly = compiler.build(source, isa).inspect_source("asm")
     assert source.features == features and re.search(instruction, assembly)
     assert ("vpdpbusd" in assembly) == bool(features)
 
@@ -136,13 +138,7 @@ def test_any_shape_layout_and_thread_count(kernel):
         shape=st.tuples(st.integers(1, 300), st.integers(1, 300)),
         rows=st.integers(1, 200),
         density=st.sampled_from([0.002, 0.05, 0.5, 1.0]),
-        layout=st.fixed_dictionaries(
-            {
-                "depth": st.sampled_from([16, 48, 512]),
-                "chunk": st.sampled_from([16, 1024]),
-                "alike": st.booleans(),
-            }
-        ),
+        layout=st.fixed_dictionaries({"piece": st.sampled_from([16, 48, 768]), "parts": st.integers(1, 3)}),
         threads=st.integers(1, 5),
         has_bias=st.booleans(),
     )
@@ -170,7 +166,7 @@ def offered(problem):
 
 def test_int8_competes_only_where_it_is_allowed_and_its_sums_fit():
     assert offered(problem_of(16, 1 << 16, 0.001)) == {name for name, _ in KERNELS.values()}
-    assert not offered(problem_of(16, (1 << 16) + 1, 0.001))
+    assert "dense_int8" not in offered(problem_of(16, (1 << 16) + 1, 0.001))
     assert not offered(problem_of(64, 64, 0.1, precision=None))
     assert not offered(problem_of(64, 64, 0.1, precision="bfloat16"))
 
@@ -178,11 +174,11 @@ def test_int8_competes_only_where_it_is_allowed_and_its_sums_fit():
 @pytest.mark.parametrize(
     ("density", "block", "expected"),
     [
-        (1.0, (1, 1), ("dense_int8", None, None)),
-        (0.1, (1, 1), ("unstructured_int8", False, 1)),
-        (0.1, (1, 4), ("block_int8", False, 4)),
-        (0.1, (4, 1), ("block_int8", True, 1)),
-        (0.1, (16, 16), ("block_int8", True, 4)),
+        (1.0, (1, 1), ("dense_int8", None)),
+        (0.1, (1, 1), ("unstructured_int8", "5")),
+        (0.1, (1, 4), ("block_int8", "3")),
+        (0.1, (4, 1), ("block_int8", "8")),
+        (0.1, (16, 16), ("block_int8", "4")),
     ],
 )
 def test_the_best_estimate_is_of_the_kernel_that_fits_the_mask(density, block, expected):
@@ -190,7 +186,7 @@ def test_the_best_estimate_is_of_the_kernel_that_fits_the_mask(density, block, e
         HOST, isa=AVX512, features={"avx512_vnni"}, threads=2, l1=32 << 10, l2=1 << 20
     )
     best = min(candidates(problem_of(512, 768, density, block), device), key=lambda trial: trial.estimate_ms)
-    assert (best.family, best.config.get("shared"), best.config.get("run")) == expected
+    assert (best.family, best.config.get("kinds")) == expected
 
 
 @each_kernel

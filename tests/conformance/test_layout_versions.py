@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 import torch
 
-from sparta_tune.backends.cpu.device import AVX512, Cpu
+from sparta_tune.backends.cpu import Cpu
+from sparta_tune.backends.cpu.isa.x86 import AVX512
 from sparta_tune.families import families
 from sparta_tune.kernels.cpu.signature import Signature
 from sparta_tune.ops import all_ops

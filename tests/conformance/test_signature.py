@@ -5,6 +5,7 @@ import gc
 
 import numpy as np
 import pytest
+import torch
 
 from sparta_tune.kernels.cpu.signature import Signature
 
@@ -23,5 +24,13 @@ def test_arguments_go_by_name_and_arrays_take_their_dtype():
 def test_a_wrong_name_is_an_error():
     with pytest.raises(TypeError, match="columns"):
         SIGNATURE.bind(print, columns=1)
-    with pytest.raises(TypeError, match="rows"):
-        SIGNATURE.bind(print, size=7, starts=0)(x=1, scale=1.0)
+
+
+def test_a_launch_is_the_same_call_as_data():
+    calls, x = [], torch.zeros(4)
+    launch = SIGNATURE.bind(lambda *values: calls.append(values), size=7, starts=0).launch(
+        rows=3, x=x, scale=0.5
+    )
+    assert list(launch.arguments) == list(SIGNATURE.kinds) and not calls
+    launch.run()
+    assert calls == [(x.data_ptr(), 0, 0.5, 3, 7)]

@@ -13,7 +13,7 @@ from sparta_tune.backends.cuda.nvrtc import CompileError
 from sparta_tune.families import families
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Problem, all_ops, mismatch
-from sparta_tune.runtime.writes import Watcher
+from sparta_tune.runtime.validity import Watcher
 from sparta_tune.tuning import playoff
 from tests.conformance.harness import check, kernel_for, problems
 from tests.cuda import scenarios

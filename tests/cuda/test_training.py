@@ -16,7 +16,7 @@ from torch.nn.utils import prune
 import sparta_tune
 import sparta_tune.model  # now, so that `gpu` finds its modules
 from sparta_tune.masks import Mask
-from sparta_tune.runtime import marks, weight, writes
+from sparta_tune.runtime import marks, validity, weight
 from sparta_tune.torch_internals import matmul_precision
 from tests.cuda import scenarios
 from tests.cuda.emulator import needs_compiler
@@ -59,7 +59,7 @@ def gpu(emulated, monkeypatch):
 
 def memory(tensor):
     """The tensor's memory, which torch does not see written through this."""
-    raw = (ctypes.c_char * tensor.nbytes).from_address(writes.read_address(tensor))
+    raw = (ctypes.c_char * tensor.nbytes).from_address(validity.read_address(tensor))
     return torch.frombuffer(raw, dtype=tensor.dtype).view(tensor.shape)
 
 
@@ -228,7 +228,7 @@ def test_a_write_through_data_is_seen_where_no_mark_can_be_put(gpu, monkeypatch,
     monkeypatch.setattr(marks, "_writes_in_place", lambda device: False)
     training = Training()
     training.check()
-    assert not writes.is_copy_on_write(training.layer.weight)
+    assert not validity.is_copy_on_write(training.layer.weight)
     training.layer.weight.data += 0.1 if merged == "everywhere" else 0.1 * training.keep
     with warnings.catch_warnings(action="ignore"):
         training.check()
@@ -251,7 +251,7 @@ def test_a_marked_parameter_waits_for_other_streams_before_it_is_freed(gpu, monk
     waited = []
     monkeypatch.setattr(marks, "_wait_for_readers", waited.append)
     parameter = torch.nn.Parameter(torch.ones(4))
-    writes.Watcher().look(parameter)
+    validity.Watcher().look(parameter)
     view = parameter.data[1:]
     del parameter
     assert not waited

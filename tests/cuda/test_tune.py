@@ -11,9 +11,8 @@ from benchmarks import gpu as benchmark
 from sparta_tune import families
 from sparta_tune.backends import Unavailable, cpu
 from sparta_tune.graph.chains import ChainRegion
-from sparta_tune.model.patch import patch_of
+from sparta_tune.model.layers.patch import patch_of
 from sparta_tune.ops.chain import Chain
-from sparta_tune.runtime import rebuilding
 from tests.cuda import scenarios
 from tests.cuda.emulator import needs_compiler
 
@@ -72,8 +71,8 @@ def test_a_pickle_from_other_sources_is_compiled_again_from_its_config(emulated,
     assert torch.equal(loaded(x), expected)
     assert emulated.api.launches
 
-    monkeypatch.setattr(rebuilding, "mismatch", lambda *_: "an entry is off")
-    with pytest.warns(UserWarning, match="runs dense .* could not be compiled again: an entry is off"):
+    monkeypatch.setattr("sparta_tune.tuning.check._Reference.mismatch", lambda *_: "an entry is off")
+    with pytest.warns(UserWarning, match="runs dense .* could not be rebuilt: an entry is off"):
         scenarios.assert_close(pickle.loads(saved)(x), expected.double())
 
 
@@ -95,15 +94,15 @@ def test_a_float32_model_runs_the_bfloat16_kernels(emulated, monkeypatch):
 def test_fuse_puts_the_activation_in_the_layers_kernel(emulated, monkeypatch):
     monkeypatch.setattr("sparta_tune.graph.chains.is_queued", lambda tensor: True)
     monkeypatch.setattr("sparta_tune.graph.search._PAYS", 0)
-    monkeypatch.setattr("sparta_tune.model.fusing._SLOWER", torch.inf)
+    monkeypatch.setattr("sparta_tune.model.fusion.fusing._SLOWER", torch.inf)
     ran, launch = [], ChainRegion.launch
-    monkeypatch.setattr(ChainRegion, "launch", lambda *args: ran.append(args[:2]) or launch(*args))
+    monkeypatch.setattr(ChainRegion, "launch", lambda *args: ran.append(args[0]) or launch(*args))
     asked, packed = [], ChainRegion.packed
-    monkeypatch.setattr(ChainRegion, "packed", lambda *args: asked.append(args[2:]) or packed(*args))
+    monkeypatch.setattr(ChainRegion, "packed", lambda *args: asked.append(args[1:]) or packed(*args))
     scenarios.fused("cpu", algo="grid", max_trials=3)
-    region, kernel = ran[-1]
+    region, (kernel, stored) = ran[-1], asked[-1]
     assert [step.kind for step in Chain.of(region.settings).steps] == ["input", "linear", "gelu"]
     assert kernel.family in ("block", "gemv", "staged")
     assert region.slot.active
     monkeypatch.setattr("sparta_tune.graph.region.is_capturing", lambda tensor: True)
-    assert region.packed(kernel, *asked[-1]) is None  # a CUDA graph would replay an old copy
+    assert region.packed(kernel, stored) is None  # a CUDA graph would replay an old copy

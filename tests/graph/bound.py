@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import replace
-from unittest import mock
 
 import torch
 
@@ -10,8 +9,7 @@ import sparta_tune
 from sparta_tune.backends import open_device
 from sparta_tune.families import families
 from sparta_tune.graph import search
-from sparta_tune.graph.capture import Capture
-from sparta_tune.graph.rewrite import Fused
+from sparta_tune.graph.capture import Capture, captures
 from sparta_tune.store import Winner, winner_key
 
 
@@ -42,13 +40,11 @@ def fuse(model, op, *inputs, **options):
 
 def run_fused(model, *inputs, regions):
     """The model's result, from a call in which so many regions ran a kernel."""
-    ran, run = [], Fused.run
-
-    def counted(*arguments):
-        ran.append(run(*arguments))
-        return ran[-1]
-
-    with mock.patch.object(Fused, "run", counted), torch.no_grad():
+    for capture in captures(model):
+        for region in capture.regions.values():
+            region.slot.last = None
+    with torch.no_grad():
         found = model(*inputs)
-    assert sum(outputs is not None for outputs in ran) == regions
+    ran = [region.slot.last for capture in captures(model) for region in capture.regions.values()]
+    assert sum(kernel is not None for kernel in ran) == regions
     return found

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 import sparta_tune
 from sparta_tune.graph import search
 from sparta_tune.graph.capture import captures
+from tests.conftest import fixed_race
 from tests.graph.bound import run_fused
 from tests.model.winners import close, pruned, seed
 
@@ -50,7 +51,7 @@ def test_a_region_is_searched_reported_and_loaded(precision):
 
 
 def test_a_region_that_loses_its_race_stays_unfused_in_the_cache_too(monkeypatch):
-    monkeypatch.setattr(search, "_in_turn", lambda *_: [3.0, 2.0])
+    monkeypatch.setattr(search, "race", fixed_race(3.0, 2.0))
     model, x = mlp(), torch.randn(70, 24)
     for report in (tuned(model, x), sparta_tune.load(model, x, fuse=True, strict=True)):
         assert report.regions[0].kernel == "unfused" and "no faster" in report.regions[0].reason
@@ -99,9 +100,10 @@ def build():
 """
 
 
-def test_a_jobs_regions_travel_in_its_bundle(tmp_path):
+def test_a_jobs_regions_travel_in_its_bundle(tmp_path, monkeypatch):
     from sparta_tune.cli.main import app
 
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "fused_factory.py").write_text(FACTORY)
     (job := tmp_path / "job.toml").write_text('max_trials = 1\n[[task]]\nfactory = "fused_factory:build"\n')
     torch.manual_seed(3)
@@ -117,5 +119,7 @@ def test_a_jobs_regions_travel_in_its_bundle(tmp_path):
     assert (last["name"], last["op"], last["status"]) == ("build/0 to 2", "chain", "tuned")
     assert "3 winners" in command("cache", "export", tmp_path / "b.zip", "--job", job, "--fuse")
     command("cache", "import", tmp_path / "b.zip", "--cache-dir", tmp_path / "other")
-    sparta_tune.load(model, x, fuse=True, strict=True, cache_dir=tmp_path / "other")
-    run_fused(model, x, regions=1)
+    expected = model(x)
+    report = sparta_tune.load(model, x, fuse=True, strict=True, cache_dir=tmp_path / "other")
+    assert report.regions[0].kernel == last["kernel"] == "panels"
+    close(run_fused(model, x, regions=1), expected)

@@ -14,7 +14,7 @@ import sparta_tune
 from sparta_tune import Mask, load
 from sparta_tune.jobs.spec import read_job
 from sparta_tune.jobs.tasks import items
-from sparta_tune.model.survey import Survey
+from sparta_tune.model.binding.survey import Survey
 from sparta_tune.store import Cache, digest
 from sparta_tune.tuning import Tuner
 from tests.cli.helpers import mask_file

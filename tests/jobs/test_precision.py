@@ -11,7 +11,7 @@ import sparta_tune
 from sparta_tune.jobs.results import Item
 from sparta_tune.jobs.spec import make_job
 from sparta_tune.jobs.tasks import items
-from sparta_tune.model.survey import Survey
+from sparta_tune.model.binding.survey import Survey
 from sparta_tune.store import Cache
 from tests.cli.helpers import mask_file
 from tests.model.winners import seed

@@ -11,10 +11,10 @@ from torch import nn
 
 import sparta_tune
 from sparta_tune.jobs import sweep as sweeping
-from sparta_tune.model.duel import duel
 from sparta_tune.store import Cache
 from sparta_tune.tuning import Tuner
-from tests.calibration.models import Growing, saved_text_model
+from sparta_tune.tuning.timing import race
+from tests.pruning.models import Growing, saved_text_model
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +27,7 @@ def copies(monkeypatch):
         return sparta_tune.tune(model, *args, **options)
 
     monkeypatch.setattr(sweeping, "tune", tune)
-    monkeypatch.setattr(sweeping, "duel", lambda *_: [12e-3, 6e-3 / len(seen)])
+    monkeypatch.setattr(sweeping, "race", lambda *_, **__: [12e-3, 6e-3 / len(seen)])
     return seen
 
 
@@ -44,7 +44,7 @@ def test_each_point_is_a_copy_pruned_to_its_sparsity_in_whole_blocks(copies):
 
 
 def test_a_model_is_left_as_it_was_and_blocks_need_not_divide_it(copies, monkeypatch):
-    monkeypatch.setattr(sweeping, "duel", duel)
+    monkeypatch.setattr(sweeping, "race", race)
     model = nn.Sequential(nn.Linear(17, 23), nn.BatchNorm1d(23), nn.Linear(23, 9))
     before = copy.deepcopy(model.state_dict())
     (point,) = sparta_tune.sweep(model, torch.randn(8, 17), sparsities=[0.7], blocks=[(4, 4)]).points
@@ -56,11 +56,11 @@ def test_a_model_is_left_as_it_was_and_blocks_need_not_divide_it(copies, monkeyp
 def test_the_original_and_its_copy_are_timed_on_any_form_of_inputs(copies, monkeypatch, form):
     layer, x, outputs = nn.Linear(8, 8), torch.randn(2, 8), []
 
-    def one_run_each(*timers):
-        outputs.extend(timer.__self__.run()[0] for timer in timers[:2])
+    def one_run_each(timers, *_, **__):
+        outputs.extend(timer.__self__.run()[0] for timer in timers)
         return 2, 1
 
-    monkeypatch.setattr(sweeping, "duel", one_run_each)
+    monkeypatch.setattr(sweeping, "race", one_run_each)
     sparta_tune.sweep(layer, form(x), sparsities=[0.5], blocks=[(1, 1)], time_budget=0)
     torch.testing.assert_close(outputs, [layer(x), copies[0](x)])
 
@@ -85,7 +85,7 @@ def test_ctrl_c_while_tune_times_the_model_ends_the_sweep_too(copies, monkeypatc
     def interrupted(*args):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("sparta_tune.model.audit.check_model", interrupted)
+    monkeypatch.setattr("sparta_tune.model.judging.audit.check_model", interrupted)
     with pytest.raises(KeyboardInterrupt):
         sparta_tune.sweep((8, 16, 16))
     assert len(copies) == 1

@@ -13,7 +13,7 @@ import torch
 from sparta_tune import sparsify
 from sparta_tune.jobs import text_models
 from sparta_tune.jobs.text_models import TextModel, read_text
-from tests.calibration.models import saved_text_model
+from tests.pruning.models import saved_text_model
 
 TEXTS = ["w1 w2 w3", "w9", "w40 w7 w7 w8 w30 w31"]
 RELOAD = """

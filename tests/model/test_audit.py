@@ -8,10 +8,10 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import sparta_tune
-from sparta_tune.model import audit
-from sparta_tune.model.discovery import sites
+from sparta_tune.model.judging import audit
+from sparta_tune.model.layers.discovery import sites
 from sparta_tune.nn import CsrLinear
-from sparta_tune.runtime.storage import Csr
+from sparta_tune.runtime.weights import CsrWeight
 from tests.model.winners import close, launches, mlp, pruned, run_sparse, seed, tuned, with_twin
 
 X = torch.randn(8, 24, generator=torch.Generator().manual_seed(1))
@@ -32,8 +32,8 @@ def costs(monkeypatch):
                 run()
             return seconds(counts.total())
 
-        monkeypatch.setattr("sparta_tune.model.sample._SHORT_SECONDS", 0)
-        monkeypatch.setattr(audit, "duel", lambda first, second, *_: (timed(first), timed(second)))
+        monkeypatch.setattr("sparta_tune.model.samples.sample._SHORT_SECONDS", 0)
+        monkeypatch.setattr(audit, "race", lambda laps, *_, **__: list(map(timed, laps)))
 
     return set_costs
 
@@ -89,8 +89,8 @@ def test_the_baseline_of_a_compressed_model_is_truly_dense_and_its_kernels_stay(
     model = sparta_tune.compress(mlp())
     seed(model, X)
     costs(lambda kernels: 1 + kernels)
-    rebuilt, product = [], Csr.linear
-    monkeypatch.setattr(Csr, "linear", lambda *args: rebuilt.append(1) or product(*args))
+    rebuilt, product = [], CsrWeight.linear
+    monkeypatch.setattr(CsrWeight, "linear", lambda *args: rebuilt.append(1) or product(*args))
     report = sparta_tune.tune(model, X)
     assert isinstance(model[0], CsrLinear) and report.speedup == 1 / 3 and report.error < 1e-5
     assert len(rebuilt) == 2  # while the sample was recorded

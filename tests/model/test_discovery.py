@@ -188,7 +188,7 @@ def test_dead_rows_and_columns_run_as_a_smaller_product():
     layer = nn.Linear(24, 40)
     layer.weight.data[::2], layer.weight.data[:, ::2] = 0, 0
     expected = layer(X)
-    assert tuned(layer, X, family="compact").layers[0].kernel == "compact"
+    assert tuned(layer, X, family="block").layers[0].kernel == "block"
     close(run_sparse(layer, X), expected)
 
 

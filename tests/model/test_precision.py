@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import sparta_tune
-from sparta_tune.model.precision import Precisions
+from sparta_tune.model.layers.precision import Precisions
 from tests.model.winners import close, mlp, pruned, run_sparse, seed, tuned, with_twin
 
 X = torch.randn(8, 24, generator=torch.Generator().manual_seed(1))
@@ -92,9 +92,7 @@ def test_max_error_raises_the_sensitive_layer_and_load_repeats_the_choices():
         seed(model, X, family="dense_int8", precision=precision)
     assert sparta_tune.load(model, X, precision="int8", max_error=math.inf, strict=True).error > 0.1
     assert sparta_tune.load(model, X, precision="int8", strict=True).error < 0.1
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("sparta_tune.model.audit.duel", lambda tuned, dense, *_: (tuned() and 1, dense() and 2))
-        report = sparta_tune.tune(model, X, precision="int8", max_error=0.03)
+    report = sparta_tune.tune(model, X, precision="int8", max_error=0.03)
     assert report.precisions["0"] == report.precisions["2"] == "int8" != report.precisions["1"]
     assert error(model(X), twin(X)) == pytest.approx(report.error, rel=1e-3) and report.error <= 0.03
     sparta_tune.load(other, X, precision=report.precisions, strict=True)

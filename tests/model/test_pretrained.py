@@ -13,8 +13,8 @@ import sparta_tune
 from sparta_tune.jobs.results import Item
 from sparta_tune.jobs.spec import make_job
 from sparta_tune.jobs.tasks import items
-from sparta_tune.model import baseline
-from sparta_tune.model.survey import Survey
+from sparta_tune.model.binding.survey import Survey
+from sparta_tune.model.judging import baseline
 from sparta_tune.nn import BitmapLinear, CsrLinear
 from tests.model.winners import close, run_sparse, seed, tuned
 

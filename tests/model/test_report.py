@@ -39,8 +39,7 @@ def test_thirty_blocks_fit_on_a_screen_below_the_summary():
 def test_the_time_is_split_and_the_next_step_named(monkeypatch):
     model, ticks = nn.Sequential(mlp(), nn.Linear(17, 4)), iter(range(10**9))
     seed(model, X)
-    monkeypatch.setattr("sparta_tune.model.audit.duel", lambda *_: (1, 2))
-    monkeypatch.setattr("sparta_tune.model.sample.Sample.clock", lambda self: next(ticks))
+    monkeypatch.setattr("sparta_tune.model.samples.sample.Sample.clock", lambda self: next(ticks))
     report = sparta_tune.tune(model, X)
     assert report.time_split["kernels"] == 2 * report.time_split["dense layers"] > 0
     assert sum(report.time_split.values()) == pytest.approx(1)

@@ -22,7 +22,7 @@ BOTH = pytest.mark.parametrize("family", ["unstructured", "dense"])
 
 @settings(max_examples=15)
 @given(
-    SIZES, SIZES, st.sampled_from([0.0, 0.2, 1.0]), st.booleans(), st.sampled_from([None, "dense", "compact"])
+    SIZES, SIZES, st.sampled_from([0.0, 0.2, 1.0]), st.booleans(), st.sampled_from([None, "dense", "block"])
 )
 def test_any_size_and_mask_equals_masked_dense(ins, outs, density, has_bias, family):
     layer, keep = nn.Linear(ins, outs, has_bias), torch.rand(outs, ins) < density

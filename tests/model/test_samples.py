@@ -159,7 +159,7 @@ def test_state_outside_the_registered_modules_is_put_back():
 
 
 def test_a_write_that_cannot_be_undone_is_made_once(monkeypatch):
-    monkeypatch.setattr("sparta_tune.model.sample._COPIED_PARAMETERS", 0)
+    monkeypatch.setattr("sparta_tune.model.samples.sample._COPIED_PARAMETERS", 0)
     model = Scattered()
     model.is_scaled = False
     tuned(model, X)

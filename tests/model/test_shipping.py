@@ -12,7 +12,8 @@ from torch.nn.functional import linear
 from torch.nn.utils import prune
 
 import sparta_tune
-from sparta_tune.model.discovery import sites
+from sparta_tune.backends import Unavailable
+from sparta_tune.model.layers.discovery import sites
 from sparta_tune.runtime import saved
 from sparta_tune.store import Winner
 from tests.model.winners import close, launches, mlp, pruned, run_sparse, tuned, with_twin
@@ -63,12 +64,18 @@ def test_a_pickle_holds_each_binary_once_and_no_packed_weight():
     assert content.count(b"\x7fELF") == 1 and len(content) < 1.15 * before
 
 
-def test_kernels_from_another_release_run_dense_until_loaded_again(monkeypatch):
+def test_kernels_from_another_release_are_compiled_again_or_run_dense_until_loaded(monkeypatch):
+    def no_compiler(self):
+        raise Unavailable("there is no compiler")
+
     model, twin = with_twin(mlp())
     tuned(model, X)
-    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="another version"):
+    with monkeypatch.context() as patch:
         patch.setattr(Winner, "is_current", lambda *args: False)
-        other = through_torch_save(model)
+        close(run_sparse(through_torch_save(model), X, kernels=2), twin(X))
+        patch.setattr("sparta_tune.backends.cpu.Cpu.compiler", no_compiler)
+        with pytest.warns(UserWarning, match="another release, and there is no compiler"):
+            other = through_torch_save(model)
     close(run_sparse(other, X, kernels=0), twin(X))
     sparta_tune.load(other, X, strict=True)
     close(run_sparse(other, X, kernels=2), twin(X))

@@ -12,7 +12,7 @@ from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
 import sparta_tune
-from sparta_tune.model.discovery import sites
+from sparta_tune.model.layers.discovery import sites
 from tests.model.winners import close, launches, mlp, pruned, run_sparse, tuned, with_twin
 
 X = torch.randn(8, 24, generator=torch.Generator().manual_seed(1))

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import sparta_tune
-from sparta_tune.model.discovery import sites
+from sparta_tune.model.layers.discovery import sites
 from tests.model.winners import close, mlp, pruned, run_sparse, seed, tuned, with_twin
 
 X = torch.randn(8, 24, generator=torch.Generator().manual_seed(1))
@@ -27,15 +27,18 @@ def snapshot(model):
     return modules, operators, {name: value.tolist() for name, value in model.state_dict().items()}
 
 
-def test_a_real_search_binds_a_winner_that_the_next_call_finds_cached():
+@pytest.mark.parametrize("pays", [True, False])
+def test_a_real_search_binds_a_winner_that_the_next_call_finds_cached(pays, monkeypatch):
+    monkeypatch.setattr("sparta_tune.tuning.playoff.Look.pays", pays)
     model, twin = with_twin(pruned(nn.Linear(64, 48), 0.9))
     x = torch.randn(8, 64)
-    first = sparta_tune.tune(model, x, max_trials=1, algo="grid")
-    assert first.trials == 1 and first.speedup > 0 and not first.layers[0].cached
-    assert first.layers[0].kernel != "dense" or "the best sparse kernel" in first.layers[0].reason
-    close(model(x), twin(x))
+    expected, first = twin(x), sparta_tune.tune(model, x, max_trials=1, algo="grid")
+    assert first.trials == 1 and not first.layers[0].cached
+    assert ("the best sparse kernel" in first.layers[0].reason) != pays
     again = sparta_tune.tune(twin, x)
     assert again.trials == 0 and again.layers[0].cached and again.layers[0].kernel == first.layers[0].kernel
+    for one in (model, twin):
+        close(run_sparse(one, x, kernels=int(pays)), expected)
 
 
 def test_report_lists_each_layer_bucket_and_pass():

@@ -15,7 +15,7 @@ from torch.nn.functional import linear
 from torch.nn.utils import prune
 
 import sparta_tune
-from sparta_tune.runtime import marks, writes
+from sparta_tune.runtime import marks, validity
 from sparta_tune.runtime.dispatch import Kernel
 from tests.model.winners import close, mlp, pruned, run_sparse, tuned
 
@@ -85,7 +85,7 @@ def test_an_unchanged_weight_is_packed_once_whoever_takes_its_address(home, tmp_
     st.lists(st.tuples(st.sampled_from(["write", "read", "first", "second"]), st.integers(0, 9)), max_size=20)
 )
 def test_watchers_of_one_storage_each_see_every_change(steps):
-    tensor, watchers, seen = torch.zeros(10), {"first": writes.Watcher(), "second": writes.Watcher()}, {}
+    tensor, watchers, seen = torch.zeros(10), {"first": validity.Watcher(), "second": validity.Watcher()}, {}
     for step, at in steps:
         if step == "write":
             tensor.data[at] += 1
@@ -117,10 +117,10 @@ VIEWS = {
 @pytest.fixture
 def checksums(monkeypatch):
     """The tensors that were read whole. Whose their aliases are is asked at the third look."""
-    read, checksum = [], writes._checksum
-    monkeypatch.setattr(writes, "_checksum", lambda tensor: read.append(tensor.shape) or checksum(tensor))
+    read, checksum = [], validity.checksum_of
+    monkeypatch.setattr(validity, "checksum_of", lambda tensor: read.append(tensor.shape) or checksum(tensor))
     monkeypatch.setattr(marks, "_SEARCH_AFTER", 2)
-    monkeypatch.setattr(writes, "_LONGEST_WRITE", -1)
+    monkeypatch.setattr(validity, "_LONGEST_WRITE", -1)
     return read
 
 
@@ -179,11 +179,11 @@ def test_a_pretrained_model_that_was_pruned_and_read_through_numpy_is_not_compar
 
 
 def test_a_group_follows_a_view_of_any_member():
-    group, tensors = writes.GroupWatcher(), [torch.zeros(4), torch.zeros(4)]
-    view, token = tensors[1].numpy(), group.look(tensors)
-    assert group.look(tensors) is token
+    group, tensors = validity.Watcher(), [torch.zeros(4), torch.zeros(4)]
+    view, token = tensors[1].numpy(), group.look(*tensors)
+    assert group.look(*tensors) is token
     view[0] = 1
-    assert group.look(tensors) is not token
+    assert group.look(*tensors) is not token
 
 
 def test_a_write_through_a_bare_address_needs_refresh():
@@ -274,7 +274,7 @@ def test_storage_can_be_freed_filled_again_and_grown(restored):
 
 
 def test_a_write_that_another_thread_has_not_finished_is_seen_when_it_has(monkeypatch):
-    monkeypatch.setattr(writes, "_LONGEST_WRITE", 1e9)
+    monkeypatch.setattr(validity, "_LONGEST_WRITE", 1e9)
     monkeypatch.setattr("threading.active_count", lambda: 2)
     layer = pruned(nn.Linear(24, 40))
     tuned(layer, X)

@@ -11,7 +11,7 @@ from torch import nn
 import sparta_tune
 from sparta_tune.backends import open_device
 from sparta_tune.families import families
-from sparta_tune.model.survey import Survey
+from sparta_tune.model.binding.survey import Survey
 from sparta_tune.store import Cache, Winner, binary_name, winner_key
 
 

@@ -12,7 +12,7 @@ from torch.nn.functional import linear
 from torch.nn.utils import prune
 
 import sparta_tune
-from sparta_tune.model.discovery import sites
+from sparta_tune.model.layers.discovery import sites
 from sparta_tune.nn import CsrLinear
 from tests.model.winners import close, mlp, pruned, run_sparse, tuned, with_twin
 
@@ -96,7 +96,7 @@ def test_no_dense_copy_is_kept():
 def test_a_small_layer_that_dense_wins_builds_its_matrix_once_for_each_write(monkeypatch):
     layer = random_layer()
     tuned(layer, X, family="dense")
-    monkeypatch.delattr("sparta_tune.runtime.storage.Csr.linear")
+    monkeypatch.delattr("sparta_tune.runtime.weights.CsrWeight.linear")
     for _ in range(3):
         layer.weight.data[:5] *= 2
         close(run_sparse(layer, X[None], kernels=0), dense_result(layer, X[None]))

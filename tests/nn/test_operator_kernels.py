@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from sparta_tune.backends import open_device
-from sparta_tune.backends.cpu import device as cpu
+from sparta_tune.backends.cpu.isa import x86
 from sparta_tune.families import families
 from sparta_tune.masks import Mask
 from sparta_tune.nn import SparseAttention, SparseMatMul, SparseSoftmax
@@ -206,11 +206,11 @@ def test_random_attention(name, queries, keys, dim, value_dim, density, kv_heads
     assert_matches(module, functools.partial(masked_attention, mask=mask), *tensors)
 
 
-@pytest.mark.parametrize("isa", [cpu.AVX2, cpu.SSE], ids=lambda isa: isa.name)
+@pytest.mark.parametrize("isa", [x86.AVX2, x86.SSE], ids=lambda isa: isa.name)
 @pytest.mark.parametrize(("op", "name"), [*KNOBS, ("attention_grad", "tiled")])
 def test_narrower_instruction_sets(isa, op, name):
     host = open_device("cpu")
-    if host.isa.triple != isa.triple or host.lanes <= isa.lanes:
+    if host.isa.machine != isa.machine or host.lanes <= isa.lanes:
         pytest.skip(f"{isa.name} is not narrower than {host.isa.name}")
     device, family = dataclasses.replace(host, isa=isa), families(op, "cpu")[name]
     served = [p for p in harness.problems(op, torch.float32) if list(family.configs(p, device))]

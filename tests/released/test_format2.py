@@ -1,6 +1,5 @@
 """Pickles, winners and checkpoints of the release that wrote format 2 give its results."""
 
-import json
 import pickle
 import warnings
 
@@ -9,7 +8,6 @@ import torch
 from safetensors.torch import load_file
 
 import sparta_tune
-from sparta_tune.families import families
 from sparta_tune.nn import BitmapLinear
 from tests.graph.bound import run_fused
 from tests.model.winners import close, launches
@@ -22,45 +20,33 @@ def stored(tmp_path_factory):
     return unpacked(FORMAT2, tmp_path_factory.mktemp("format2"))
 
 
-def is_current(name, stored):
-    """Kernels are promised to run with no compiler only while their family's layout stays."""
-    return all(
-        families(winner["key"]["op"], "cpu")[winner["family"]].layout_version == winner["layout_version"]
-        for winner in (
-            json.loads(path.read_bytes())["winner"] for path in (stored / "cache" / name).rglob("*.json")
-        )
-    )
-
-
-def check(model, name, facts, kernels):
+def check(model, name, facts):
     backward = len(facts["expected"]) > 1
     with launches() as counts:
         found = cases.results(model, facts["inputs"], backward)
     close(found, facts["expected"], 3e-2 if "int8" in name else 2e-5)
-    if kernels and cases.FORMAT2_CASES[name]().regions:
+    if cases.FORMAT2_CASES[name]().regions:
         run_fused(model, *facts["inputs"], regions=1)
-    elif kernels:
+    else:
         assert dict(counts) == facts["launches"]
 
 
 @pytest.mark.parametrize("name", cases.FORMAT2_CASES)
 def test_a_pickled_model(name, stored, released_machine):
-    facts, kernels = torch.load(stored / f"{name}.facts.pt"), is_current(name, stored)
-    with warnings.catch_warnings(record=True, action="always") as said:
+    facts = torch.load(stored / f"{name}.facts.pt")
+    with warnings.catch_warnings(action="error", category=UserWarning):
         model = torch.load(stored / f"{name}.pt", weights_only=False)
-    assert any("runs dense" in str(warning.message) for warning in said) != kernels
-    check(model, name, facts, kernels)
-    check(pickle.loads(pickle.dumps(model)), name, facts, kernels and "fused" not in name)
+    check(model, name, facts)
+    check(pickle.loads(pickle.dumps(model)), name, facts)
 
 
 @pytest.mark.parametrize("name", cases.FORMAT2_CASES)
 def test_a_new_model_takes_the_checkpoint_and_the_bundles_winners(name, stored, released_machine, cli):
     facts, case = torch.load(stored / f"{name}.facts.pt"), cases.build(name)
     case.model.load_state_dict(facts["state"])
-    if kernels := is_current(name, stored):
-        cli("cache", "import", FORMAT2 / "bundle.zip")
-        sparta_tune.load(case.model, facts["inputs"], strict=True, fuse=bool(case.regions), **case.options)
-    check(case.model, name, facts, kernels)
+    cli("cache", "import", FORMAT2 / "bundle.zip")
+    sparta_tune.load(case.model, facts["inputs"], strict=True, fuse=bool(case.regions), **case.options)
+    check(case.model, name, facts)
 
 
 @pytest.mark.parametrize("precision", [None, "int8"])

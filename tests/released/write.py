@@ -9,7 +9,6 @@ The files stand for what users have stored, so a failing test is never a reason 
 
 import contextlib
 import io
-import json
 import lzma
 import os
 import pickle
@@ -26,7 +25,7 @@ import sparta_tune
 from sparta_tune import Mask
 from sparta_tune.cli.main import main
 from tests.model.winners import launches, tuned
-from tests.released import cases, interface
+from tests.released import cases
 
 FOLDER, FORMAT2 = (Path(__file__).with_name(f"format{number}") for number in (1, 2))
 DOCUMENTS = {
@@ -139,9 +138,6 @@ def write_job(folder):
 
 def write_format1(scratch):
     assert sparta_tune.__version__ == "0.1.0"
-    recorded = interface.signatures() | interface.flags()
-    lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(value)}" for name, value in recorded.items())
-    (FOLDER / "interface.json").write_text(f"{{\n{lines}\n}}\n", "utf-8")
     (scratch / "models").mkdir()
     write_models(scratch / "models")
     write_job(scratch / "job")

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from sparta_tune import sparsify
-from sparta_tune.sparsify import Blocks, InputGroups, OutputGroups, Runs, checkerboard, selection, topk
+from sparta_tune.sparsifiers import selection
+from sparta_tune.sparsify import Blocks, InputGroups, OutputGroups, Runs, checkerboard, topk
 
 METHODS = [topk, sparsify.random, sparsify.from_zeros, checkerboard]
 DTYPES = [torch.float8_e4m3fn, torch.float16, torch.bfloat16, torch.float32, torch.float64]

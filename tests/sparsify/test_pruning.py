@@ -7,8 +7,8 @@ from torch import nn
 from torch.nn.utils import parametrizations
 from torch.nn.utils import prune as torch_prune
 
+from sparta_tune.nn.foreign import is_conv1d
 from sparta_tune.sparsify import Blocks, Runs, prune, topk
-from sparta_tune.sparsify.layers import is_conv1d
 
 
 class Conv1D(nn.Module):

@@ -10,7 +10,7 @@ import torch
 
 from sparta_tune.backends import Source, Unavailable, open_device
 from sparta_tune.backends.cpu import features
-from sparta_tune.backends.cpu.device import AVX2, AVX512, SSE
+from sparta_tune.backends.cpu.isa.x86 import AVX2, AVX512, SSE
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Problem
 from sparta_tune.store import Cache, Winner, binary_name, winner_key

@@ -5,7 +5,9 @@ from tests.tuning.helpers import finish, start
 
 PRELUDE = "import sys, torch, sparta_tune\nfrom tests.tuning.helpers import assert_right, inputs, pruned\n"
 
-KEEPS_WINNERS = "import sparta_tune.model.audit\nsparta_tune.model.audit._SLOWER = float('inf')\n"
+KEEPS_WINNERS = (
+    "import sparta_tune.model.judging.audit\nsparta_tune.model.judging.audit._SLOWER = float('inf')\n"
+)
 """The test families win by a clock of their own, and not in the model."""
 
 

@@ -1,5 +1,6 @@
 """Strategies, limits and the trial log, through `tune`."""
 
+import functools
 import json
 import sys
 import time
@@ -175,11 +176,11 @@ def test_a_damaged_log_does_not_disturb_the_next_search(offer):
 def test_a_race_sees_through_drift_and_drops_the_hopeless():
     calls_made = []
 
-    def time_with_drift(call, repeats):
+    def time_with_drift(call):
         calls_made.append(call)
-        return [call * (1 + len(calls_made) / 200)]
+        return call * (1 + len(calls_made) / 200)
 
-    times = race(types.SimpleNamespace(time=time_with_drift), [1.02, 1.0, 9.0], budget_ms=100, least=3)
+    times = race([functools.partial(time_with_drift, ms) for ms in (1.02, 1.0, 9.0)], 100, 3)
     assert [ms / times[1] for ms in times] == pytest.approx([1.02, 1, 9], rel=0.01)
     assert calls_made.count(9.0) == 2 < calls_made.count(1.0)
 

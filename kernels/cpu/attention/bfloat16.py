@@ -29,12 +29,9 @@ from .. import batched
 from ..batched import round_up
 from ..engines import PIECE, STATE_BYTES, engine_source, engines, rate, rounded_tolerance
 from ..matmul.packing import workspace
-from ..signature import Signature
-from ..spmm.slices import QUEUE_FLOATS
+from ..tir.stealing import QUEUE_FLOATS
+from .bfloat16_kernel import BLOCK_BYTES, SCORES_PITCH, SIGNATURE, WEIGHTS_PITCH, build
 
-BLOCK_BYTES = 2 * PIECE * PIECE
-# Padded, since one query's rows of all the blocks would otherwise fall in one set of the cache.
-WEIGHTS_PITCH, SCORES_PITCH = BLOCK_BYTES + 64, 2 * BLOCK_BYTES + 128
 _SPANS = (4, 6, 12)
 _LEAST_FILL = 0.03
 _MOST_PACKED = 32 << 20
@@ -43,21 +40,6 @@ _TILE_COST = 1
 """Blocks that take as long as reading and writing a tile's queries."""
 _SOFTMAX_CYCLES = 400
 """For a block. A span's upkeep, and a tile's, take about as long."""
-
-SIGNATURE = Signature(
-    "q k v out lse scale:real key_mask scratch batch threads parts shares:int32",
-    "heads kv_heads queries keys dim value_dim units mask_stride span slots worker_bytes",
-    "starts:int64 blocks:int32 places:int32 partial:uint8 bits:uint32",
-    "strip_at scores_at weights_at sums_at rows_at tags_at packed_at",
-)
-"""As in `fused.py`. Each listed block has its number among the keys', its place among the slots, and whether
-it drops any pair. The last line says where each buffer is in a worker's scratch."""
-
-
-def build(engine: str, native: bool, dtype: str) -> Any:
-    from . import bfloat16_kernel
-
-    return bfloat16_kernel.build(engine, native, dtype)
 
 
 @dataclass(frozen=True)

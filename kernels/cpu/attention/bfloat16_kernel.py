@@ -7,9 +7,9 @@ score, one of partial sums of its weights, and one of the factor that a new larg
 import math
 from typing import Any
 
-from tvm import tirx
-
 from ..engines import PIECE, Blocks
+from ..product.strips_kernel import Multiplier, Steps, multiplier
+from ..signature import Signature
 from ..tir import pieces
 from ..tir.builder import (
     Arguments,
@@ -24,16 +24,27 @@ from ..tir.builder import (
     let,
     loop,
     registers,
+    tirx,
     when,
     workers,
 )
 from ..tir.pieces import ITEM_BYTES, LANES, ROW_BYTES
 from ..tir.simd import LOG2_E, LOWEST, across, add, clear, exp2, hold, lane, larger
-from ..tir.stealing import STEALING_IR, Queues
-from ..tir.strips import Multiplier, Steps, multiplier
+from ..tir.stealing import QUEUE_FLOATS, STEALING_IR, Queues
 from ..tir.vectors import shuffle, transpose
-from .bfloat16 import BLOCK_BYTES, SCORES_PITCH, SIGNATURE, WEIGHTS_PITCH
 from .fused_kernel import Unit, forward_units, log_sum_exp
+
+BLOCK_BYTES = 2 * PIECE * PIECE
+# Padded, since one query's rows of all the blocks would otherwise fall in one set of the cache.
+WEIGHTS_PITCH, SCORES_PITCH = BLOCK_BYTES + 64, 2 * BLOCK_BYTES + 128
+SIGNATURE = Signature(
+    "q k v out lse scale:real key_mask scratch batch threads parts shares:int32",
+    "heads kv_heads queries keys dim value_dim units mask_stride span slots worker_bytes",
+    "starts:int64 blocks:int32 places:int32 partial:uint8 bits:uint32",
+    "strip_at scores_at weights_at sums_at rows_at tags_at packed_at",
+)
+"""As in `fused.py`. Each listed block has its number among the keys', its place among the slots, and whether
+it drops any pair. The last line says where each buffer is in a worker's scratch."""
 
 _HALVES = (0, LANES)
 _ALL = (1 << PIECE) - 1
@@ -195,21 +206,21 @@ class _Tile:
             lse[self.top + row] = log_sum_exp(self.tops[row * LANES] * self.factor, self.totals[row * LANES])
 
 
-def build(name: str, native: bool, dtype: str) -> Any:
-    engine = multiplier(Blocks(name, PIECE, PIECE), native)
+def build(engine: str, native: bool, dtype: str) -> Any:
+    unit = multiplier(Blocks(engine, PIECE, PIECE), native)
     with function() as f:
         given = f.arguments(SIGNATURE)
         queues = Queues(
-            given.scratch + given.worker_bytes - Queues.FLOATS * 4, given.worker_bytes, given.threads
+            given.scratch + given.worker_bytes - QUEUE_FLOATS * 4, given.worker_bytes, given.threads
         )
         queues.fill(lambda worker: T.truncdiv(given.batch * given.parts * worker, given.threads))
-        with workers(given.threads, llvm=STEALING_IR + engine.ir(dtype)) as worker:
+        with workers(given.threads, llvm=STEALING_IR + unit.ir(dtype)) as worker:
             (starts,) = given.arrays("starts")
             own = let(given.scratch + worker * given.worker_bytes, "own")
             with loop(given.slots, name="slot") as slot:
                 f.array(own + given.tags_at, "int64", "tags")[2 * slot] = integer(-1)
-            with engine.thread(own), forward_units(given, worker, queues) as queries:
-                tile = _Tile(given, engine, dtype, own, queries)
+            with unit.thread(own), forward_units(given, worker, queues) as queries:
+                tile = _Tile(given, unit, dtype, own, queries)
                 start = let(starts[queries.index], "start")
                 length = let(starts[queries.index + 1] - start, "length")
                 spans = let(ceildiv(length, given.span), "spans")

@@ -8,72 +8,25 @@ Keys that no query of a task keeps, at the end of a padded or causal row, are sk
 """
 
 import itertools
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparta_tune.backends import Source, Work
-from sparta_tune.backends.cpu import Cpu, scratch, tir_source
+from sparta_tune.backends.cpu import Cpu, Launch, Scratch, tir_source
 from sparta_tune.families import Config, Empty, Family, Plan
 from sparta_tune.ops import Operands, Problem
-from sparta_tune.torch_internals import read_address
 
-from ..batched import DTYPES, round_up
+from ..batched import DTYPES, round_up, whole_pages
 from ..engines import engine_source, engines, rate, rounded_tolerance
-from ..signature import Signature
-from ..spmm.slices import QUEUE_FLOATS, whole_pages
+from ..tir.stealing import QUEUE_FLOATS
+from .dense_kernel import ADDITIVE, BOOLEAN, MEMBERS, NO_MASK, SIGNATURE, Shape, build
 
-NO_MASK, BOOLEAN, ADDITIVE = range(3)
-MEMBERS = 6
-"""Queries in a register tile."""
 LARGEST_HEAD = 256
 _LEAST_SHARED = 1 << 17
 """Multiply-adds that repay waking other threads."""
-
-SIGNATURE = Signature(
-    "q q_batch q_head q_token k k_batch k_head k_token v v_batch v_head v_token",
-    "mask mask_batch mask_head mask_token mask_kind causal scale:real least:real out",
-    "scratch worker_size threads batch queries keys heads group tile span",
-    "scores_at sums_at rows_at packed_at",
-)
-"""Each tensor has its strides. A query's sums are divided by at least `least`. The last four say where
-buffers are in a worker's scratch, in words."""
-
-
-@dataclass(frozen=True)
-class Shape:
-    """What is compiled in."""
-
-    lanes: int
-    vectors: int
-    dim: int
-    value_dim: int
-    step: int
-    """Values in a word."""
-
-    @property
-    def panel(self) -> int:
-        """Keys in a register tile."""
-        return self.lanes * self.vectors
-
-    @property
-    def deep(self) -> int:
-        """Words that hold a query or a key."""
-        return round_up(-(-self.dim // self.step), self.lanes)
-
-    @property
-    def wide(self) -> int:
-        """Words that hold `step` keys' values, or one query's sums."""
-        return round_up(self.value_dim, self.lanes)
-
-
-def build(dtype: str, engine: str = "", native: bool = False, **shape: int) -> Any:
-    from . import dense_kernel
-
-    return dense_kernel.build(Shape(**shape), dtype, native)
 
 
 def _along_rows(tensor: Tensor) -> Tensor:
@@ -92,7 +45,7 @@ def _readable(mask: Tensor, keys: int) -> Tensor:
 class Packed(Family[Cpu]):
     name = "packed"
     op = "dense_attention"
-    layout_version = 1
+    layout_version = 2
 
     def _shape(self, problem: Problem, device: Cpu) -> Shape:
         return Shape(device.lanes, device.registers // 8, problem["dim"], problem["value_dim"], 1)
@@ -146,7 +99,14 @@ class Packed(Family[Cpu]):
         )
         panel, per_key, value_dim = shape.panel, 1 + shape.deep + shape.wide // shape.step, shape.value_dim
 
-        def run(empty: Empty, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
+        def run(
+            empty: Empty,
+            q: Tensor,
+            k: Tensor,
+            v: Tensor,
+            *options: Any,
+            launch: Callable[[Launch], None] = Launch.run,
+        ) -> Tensor:
             mask, scale, causal, zeros = options
             q, k, v = _along_rows(q), _along_rows(k), _along_rows(v)
             (batch, _, queries, dim), keys = q.shape, k.shape[2]
@@ -159,20 +119,20 @@ class Packed(Family[Cpu]):
             by_mask = (0, 0, 0) if mask is None else mask.stride()
             threads = torch.get_num_threads() if batch * heads * queries * keys * dim > _LEAST_SHARED else 1
             worker_size = whole_pages(packed_at + round_up(keys, panel) * per_key + QUEUE_FLOATS)
-            call(
-                q=read_address(q),
+            described = call.launch(
+                q=q,
                 q_batch=by_q[0],
                 q_head=by_q[1],
                 q_token=by_q[2],
-                k=read_address(k),
+                k=k,
                 k_batch=by_k[0],
                 k_head=by_k[1],
                 k_token=by_k[2],
-                v=read_address(v),
+                v=v,
                 v_batch=by_v[0],
                 v_head=by_v[1],
                 v_token=by_v[2],
-                mask=0 if mask is None else read_address(mask),
+                mask=0 if mask is None else mask,
                 mask_batch=by_mask[0],
                 mask_head=by_mask[1],
                 mask_token=by_mask[2],
@@ -180,8 +140,8 @@ class Packed(Family[Cpu]):
                 causal=int(causal),
                 scale=float(scale),
                 least=float(zeros),
-                out=out.data_ptr(),
-                scratch=scratch(4 * worker_size * threads),
+                out=out,
+                scratch=Scratch(4 * worker_size * threads),
                 worker_size=worker_size,
                 threads=threads,
                 batch=batch,
@@ -189,15 +149,16 @@ class Packed(Family[Cpu]):
                 keys=keys,
                 tile=round_up(-(-queries // -(-queries // most)), MEMBERS),
             )
+            launch(described)
             return out
 
-        return Plan(run)
+        return Plan(run, records=True)
 
 
 class PackedBfloat16(Packed):
     name = "packed_bfloat16"
     precision = "bfloat16"
-    layout_version = 1
+    layout_version = 2
 
     def _shape(self, problem: Problem, device: Cpu) -> Shape:
         return Shape(16, 4, problem["dim"], problem["value_dim"], 2)

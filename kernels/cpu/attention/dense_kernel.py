@@ -7,10 +7,13 @@ weights, and the factor that a new largest score puts on its sums.
 import itertools
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from tvm import tirx
-
+from ..batched import round_up
+from ..product.forms import FLOATS, PAIRS
+from ..product.kernel import Sums, word
+from ..signature import Signature
 from ..tir import pieces
 from ..tir.builder import (
     ROLLED_IR,
@@ -28,16 +31,54 @@ from ..tir.builder import (
     registers,
     rolled,
     sweep,
+    tirx,
     when,
     workers,
 )
 from ..tir.products import split
 from ..tir.simd import LINE, LOG2_E, LOWEST, across, add, exp2, hold, larger
-from ..tir.stealing import STEALING_IR, Queues
+from ..tir.stealing import QUEUE_FLOATS, STEALING_IR, Queues
 from ..tir.vectors import shuffle, transpose, vector_of
-from .dense import ADDITIVE, BOOLEAN, MEMBERS, NO_MASK, SIGNATURE, Shape
 
+NO_MASK, BOOLEAN, ADDITIVE = range(3)
+MEMBERS = 6
+"""Queries in a register tile."""
 _TOP, _PEAKS, _TOTAL, _DECAY = range(4)
+SIGNATURE = Signature(
+    "q q_batch q_head q_token k k_batch k_head k_token v v_batch v_head v_token",
+    "mask mask_batch mask_head mask_token mask_kind causal scale:real least:real out",
+    "scratch worker_size threads batch queries keys heads group tile span",
+    "scores_at sums_at rows_at packed_at",
+)
+"""Each tensor has its strides. A query's sums are divided by at least `least`. The last four say where
+buffers are in a worker's scratch, in words."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What is compiled in."""
+
+    lanes: int
+    vectors: int
+    dim: int
+    value_dim: int
+    step: int
+    """Values in a word."""
+
+    @property
+    def panel(self) -> int:
+        """Keys in a register tile."""
+        return self.lanes * self.vectors
+
+    @property
+    def deep(self) -> int:
+        """Words that hold a query or a key."""
+        return round_up(-(-self.dim // self.step), self.lanes)
+
+    @property
+    def wide(self) -> int:
+        """Words that hold `step` keys' values, or one query's sums."""
+        return round_up(self.value_dim, self.lanes)
 
 
 def _runs(size: int, step: int, body: Callable[[Expr, int], None]) -> None:
@@ -97,22 +138,15 @@ class _Task:
     ) -> Any:
         """`starts` plus the products of `MEMBERS` rows of words at `a` with the rows of vectors at `b`."""
         lanes, vectors = self.lanes, len(starts[0])
-        acc = registers(MEMBERS * vectors * lanes)
-        places = [[(m * vectors + v) * lanes for v in range(vectors)] for m in range(MEMBERS)]
-        for at, start in zip(itertools.chain(*places), itertools.chain(*starts), strict=True):
-            acc.store(at, start)
+        sums = Sums(
+            FLOATS if self.shape.step == 1 else PAIRS, lanes, MEMBERS, vectors, lambda m, v: starts[m][v]
+        )
         a, b = let(a), let(b)
         with loop(steps, name="step") as step, rolled():
             right = [self._get(b + step * b_pitch + v * lanes) for v in range(vectors)]
             for m in range(MEMBERS):
-                left = let(broadcast(self.own[a + m * a_pitch + step], lanes))
-                for at, vector in zip(places[m], right, strict=True):
-                    if self.shape.step == 1:
-                        acc.store(at, acc.load(at, lanes) + left * vector)
-                    else:
-                        pairs = (T.reinterpret("uint32x16", words) for words in (vector, left))
-                        acc.store(at, pieces.dot(acc.load(at, lanes), *pairs))
-        return [[acc.load(at, lanes) for at in row] for row in places]
+                sums.add(m, right, word(self.own, a + m * a_pitch + step, lanes))
+        return [sums[m] for m in range(MEMBERS)]
 
     def _mask(self, target: Expr, source: Expr, count: Expr, end: Expr) -> None:
         """What to add to `count` scores, and then -inf up to `end`, which is whole vectors."""
@@ -286,13 +320,14 @@ class _Task:
             _runs(shape.value_dim, lanes, vector)
 
 
-def build(shape: Shape, dtype: str, native: bool) -> Any:
+def build(dtype: str, engine: str = "", native: bool = False, **sizes: int) -> Any:
+    shape = Shape(**sizes)
     llvm = STEALING_IR + ROLLED_IR + (pieces.pieces_ir(dtype, native) if shape.step == 2 else "")
     with function() as f:
         given = f.arguments(SIGNATURE)
         threads, size = given.threads, given.worker_size
         tasks = let(given.batch * given.heads * ceildiv(given.queries, given.tile), "tasks")
-        queues = Queues(given.scratch + (size - Queues.FLOATS) * 4, size * 4, threads)
+        queues = Queues(given.scratch + (size - QUEUE_FLOATS) * 4, size * 4, threads)
         queues.fill(lambda worker: T.truncdiv(tasks * worker, threads))
         with workers(threads, llvm=llvm) as worker:
             own = f.array(given.scratch + worker * size * 4, "float32", "own")

@@ -24,7 +24,8 @@ from sparta_tune.ops.attention import MAX_HEAD_SIZE, heads_per_mask
 
 from .. import batched
 from ..batched import offsets_of, round_up
-from ..signature import Signature
+from . import scattered_kernel, tiled_kernel
+from .fused_kernel import SCATTERED, TILED, signature
 
 _SPANS = (32, 64, 128)
 _LEAST_TILE_FILL = 0.03
@@ -32,36 +33,6 @@ _UNIT_COST = 8
 """Keys that take as long as reading and writing a unit's queries."""
 _MOST_COPIES = 8
 """How many threads may share a key head's gradient, each with a copy of its own."""
-
-TILED = "starts:int64 whole:int64 key_list:int32 bits:uint16"
-SCATTERED = "starts:int64 key_list:int32"
-
-
-def signature(gradient: bool, layout: str) -> Signature:
-    """The arguments of a kernel whose mask has this `layout`.
-
-    `parts` counts the runs of units in a batch item; for the gradient, the copies of `dk` and `dv`, which the
-    plan adds up. Each head has `units`, and `mask_stride` of them lie between one head's mask and the next.
-    `span` is the most keys whose scores are held at a time.
-    """
-    return Signature(
-        "grad q k v out lse dq dk dv" if gradient else "q k v out lse",
-        "scale:real key_mask scratch batch threads parts shares:int32",
-        "heads kv_heads queries keys dim value_dim units mask_stride span worker_size",
-        layout,
-    )
-
-
-def build_tiled(gradient: bool, **shape: int) -> Any:
-    from . import tiled_kernel as kernels
-
-    return (kernels.backward if gradient else kernels.forward)(kernels.Shape(**shape))
-
-
-def build_scattered(gradient: bool, lanes: int, members: int) -> Any:
-    from . import scattered_kernel as kernels
-
-    return (kernels.backward if gradient else kernels.forward)(lanes, members)
 
 
 def _padded_sizes(problem: Problem, device: Cpu) -> tuple[int, int]:
@@ -235,7 +206,7 @@ class Tiled(_Attention):
         vectors, members = config["vectors"], _members(config["vectors"], device)
         shape = {"lanes": device.lanes, "vectors": vectors, "members": members}
         return tir_source(
-            build_tiled, gradient=self.gradient, wide=device.registers // (2 * members), **shape
+            tiled_kernel.build, gradient=self.gradient, wide=device.registers // (2 * members), **shape
         )
 
     def plan(self, problem: Problem, config: Config, device: Cpu, kernel: Any) -> Plan:
@@ -261,7 +232,7 @@ class Scattered(_Attention):
 
     def source(self, problem: Problem, config: Config, device: Cpu) -> Source:
         return tir_source(
-            build_scattered, gradient=self.gradient, lanes=device.lanes, members=config["members"]
+            scattered_kernel.build, gradient=self.gradient, lanes=device.lanes, members=config["members"]
         )
 
     def plan(self, problem: Problem, config: Config, device: Cpu, kernel: Any) -> Plan:

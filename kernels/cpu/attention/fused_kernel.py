@@ -8,10 +8,29 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from ..signature import Signature
 from ..tir.builder import Arguments, Array, Expr, Function, T, broadcast, ceildiv, lanes_of, let, loop
 from ..tir.products import share, split
 from ..tir.simd import clear, exp2, hold
 from ..tir.stealing import Queues
+
+TILED = "starts:int64 whole:int64 key_list:int32 bits:uint16"
+SCATTERED = "starts:int64 key_list:int32"
+
+
+def signature(gradient: bool, layout: str) -> Signature:
+    """The arguments of a kernel whose mask has this `layout`.
+
+    `parts` counts the runs of units in a batch item; for the gradient, the copies of `dk` and `dv`, which the
+    plan adds up. Each head has `units`, and `mask_stride` of them lie between one head's mask and the next.
+    `span` is the most keys whose scores are held at a time.
+    """
+    return Signature(
+        "grad q k v out lse dq dk dv" if gradient else "q k v out lse",
+        "scale:real key_mask scratch batch threads parts shares:int32",
+        "heads kv_heads queries keys dim value_dim units mask_stride span worker_size",
+        layout,
+    )
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,7 @@ from ..tir.builder import (
 from ..tir.products import Products
 from ..tir.simd import LOG2_E, add, exponentials, first_lanes, fold, hold, lane, larger
 from . import fused_kernel
-from .fused import SCATTERED, signature
-from .fused_kernel import Unit
+from .fused_kernel import SCATTERED, Unit, signature
 
 _WIDE = 4
 
@@ -130,3 +129,7 @@ def backward(lanes: int, members: int) -> Any:
                 row.spread(q, call.dim, slopes, dk, own)
                 row.spread(grad, call.value_dim, weights, dv, own)
     return products.schedule(f)
+
+
+def build(gradient: bool, lanes: int, members: int) -> Any:
+    return (backward if gradient else forward)(lanes, members)

@@ -30,8 +30,7 @@ from ..tir.products import Products, offsets
 from ..tir.simd import LOG2_E, LOWEST, clear, exp2, hold, larger, where_set
 from ..tir.vectors import transpose
 from . import fused_kernel
-from .fused import TILED, signature
-from .fused_kernel import Unit
+from .fused_kernel import TILED, Unit, signature
 
 
 @dataclass(frozen=True)
@@ -272,3 +271,7 @@ def backward(shape: Shape) -> Any:
                     tile.mix(k, call.dim, entries, slopes, sums, None)
                 tile.scatter(sums, call.dim, dq, lambda v: broadcast(1.0, lanes))
     return products.schedule(f)
+
+
+def build(gradient: bool, **shape: int) -> Any:
+    return (backward if gradient else forward)(Shape(**shape))

@@ -3,10 +3,12 @@
 Several rows of the weight are read at once, far apart, so that each goes on from task to task through memory.
 """
 
+from ..product.forms import QUADS
+from ..product.kernel import dot
 from ..tir.builder import Arguments, Array, Expr, T, broadcast, ceildiv, let, loop, registers, when
 from ..tir.simd import first_lanes, lane, sum_each
 from .engine import RUN, STREAMS, TOTALS, X_GROUP, Engine
-from .words_kernel import Staged, Weight, multiply_add, stride_of
+from .words_kernel import Staged, Weight, stride_of
 
 
 def multiply(
@@ -19,7 +21,7 @@ def multiply(
     totals: Array,
 ) -> None:
     """`totals[row * TOTALS + stream * RUN + i]` for output `stream * part + left + i`, or else the last."""
-    streams, rows = STREAMS if engine.registers > 16 else STREAMS // 2, given.rows
+    streams, rows = STREAMS if engine.isa.registers > 16 else STREAMS // 2, given.rows
     with loop(STREAMS // streams, name="turn") as turn, loop(RUN, name="output") as i:
         places = [let((turn * streams + s) * RUN + i) for s in range(streams)]
         outputs = [let(T.min((turn * streams + s) * part + left + i, given.outs - 1)) for s in range(streams)]
@@ -47,7 +49,7 @@ def _sums(
     height: int,
 ) -> list[Expr]:
     """For each of `height` rows of x, a vector of its products with these rows of the weight."""
-    lanes, streams, in_bytes = engine.lanes, len(outputs), engine.words == "bytes"
+    lanes, streams, in_bytes = engine.lanes, len(outputs), engine.form is QUADS
     groups = let(ceildiv(given.ins, X_GROUP), "groups")
     acc, at = registers(streams * height * lanes), registers(streams, "at", "int64")
     scales = registers(streams * height * lanes, "scales")
@@ -72,7 +74,10 @@ def _sums(
             for v in range(X_GROUP // engine.step):
                 weights = weight.take(at, s, bits, group, v)
                 x = [staged.words.load(row + group * engine.group_words + v * lanes, lanes) for row in rows]
-                sums = [multiply_add(engine, total, weights, own) for total, own in zip(sums, x, strict=True)]
+                sums = [
+                    dot(engine.form, total, *engine.operands(own, weights))
+                    for total, own in zip(sums, x, strict=True)
+                ]
             for cell, total in zip(cells, sums, strict=True):
                 if in_bytes:
                     scale = broadcast(scales[cell + place], lanes)

@@ -1,17 +1,18 @@
 """How a device multiplies one kind of storage, and the sizes that its kernel and its plan agree on.
 
-Kernels work on 32-bit *words*. A word is one float32 (`floats`), two bfloat16 (`pairs`) or four int8
-(`bytes`), from consecutive inputs, and one instruction multiplies two vectors of words into a vector of sums.
+Kernels work on 32-bit *words*. A word is one float32, two bfloat16 or four int8, from consecutive inputs.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
-from sparta_tune.backends.cpu import Cpu
+from sparta_tune.backends.cpu import Cpu, InstructionSet
 from sparta_tune.masks.bitmap import WORD
 from sparta_tune.ops import Problem
 
+from ..product.forms import FLOATS, PAIRS, QUADS, Form
 from ..signature import Signature
 
 X_GROUP = WORD
@@ -35,41 +36,44 @@ SIGNATURE = Signature(
 
 @dataclass(frozen=True)
 class Engine:
-    words: str
+    form: Form
     storage: str
-    lanes: int
-    registers: int
-    expands: bool
-    """Whether the device spreads bytes and 16-bit values in one instruction."""
-    form: str
-    """For bytes: which of `int8/dot_kernel.py`'s."""
+    isa: InstructionSet
 
     @classmethod
     def of(cls, problem: Problem, device: Cpu) -> "Engine":
-        storage, has = problem["storage"], device.features
-        words, expands, form = "floats", "avx512_vbmi2" in has, ""
-        if storage == "int8":
-            vnni = {"avx512": "avx512_vnni", "avx2": "avx_vnni"}.get(device.isa.name)
-            words, form = "bytes", "vnni" if vnni in has else "pairs" if vnni else "portable"
-        elif (storage, problem.dtype) == ("bfloat16", torch.bfloat16) and expands and "avx512_bf16" in has:
-            words = "pairs"
-        return cls(words, storage, device.lanes, device.registers, expands and words != "floats", form)
+        storage, isa = problem["storage"], device.isa
+        is_paired = (storage, problem.dtype) == ("bfloat16", torch.bfloat16) and isa.has(
+            "spread_pairs", "dot_pairs"
+        )
+        engine = cls(QUADS if storage == "int8" else PAIRS if is_paired else FLOATS, storage, isa)
+        return replace(engine, isa=isa.using(engine.spread, *engine.form.instructions))
 
     @property
-    def features(self) -> list[str]:
-        vnni = "avx512_vnni" if self.lanes == 16 else "avx_vnni"
-        used = {"avx512_vbmi2": self.expands, "avx512_bf16": self.words == "pairs", vnni: self.form == "vnni"}
-        return [feature for feature, is_used in used.items() if is_used]
+    def spread(self) -> str:
+        """The instruction that makes a vector of words from kept values."""
+        if self.form is not FLOATS:
+            return "spread_bytes" if self.form is QUADS else "spread_pairs"
+        return "spread_widened" if self.storage == "bfloat16" and self.isa.has("spread_widened") else "expand"
 
     @property
-    def per_word(self) -> int:
-        return {"floats": 1, "pairs": 2, "bytes": 4}[self.words]
+    def lanes(self) -> int:
+        return self.isa.lanes
+
+    @property
+    def is_offset(self) -> bool:
+        """Whether the weight's bytes are made unsigned by adding 128. A sum then starts from a correction."""
+        return self.form is QUADS and not self.isa["dot_bytes"].least_byte
+
+    def operands(self, x: Any, weights: Any) -> tuple[Any, Any]:
+        """In the order that a step takes them, in which the first is the unsigned one."""
+        return (weights, x) if self.is_offset else (x, weights)
 
     @property
     def step(self) -> int:
         """Inputs in a vector."""
-        return self.lanes * self.per_word
+        return self.lanes * self.form.run
 
     @property
     def group_words(self) -> int:
-        return X_GROUP // self.per_word
+        return X_GROUP // self.form.run

@@ -7,7 +7,6 @@ which is how AMX is reached. For int8, x is rounded too, with a scale for each 6
 Inputs that no weight reads are zeroed before that, so that they set no scale.
 """
 
-import dataclasses
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
@@ -24,6 +23,7 @@ from sparta_tune.ops import Operands, Problem
 from sparta_tune.ops.bitmap import STORAGES, Stored, mask_of, quantised, scaled
 from sparta_tune.torch_internals import read_address
 
+from ..product.forms import FLOATS, PAIRS, QUADS
 from .engine import (
     DOTS,
     SIGNATURE,
@@ -36,6 +36,7 @@ from .engine import (
     X_GROUP,
     Engine,
 )
+from .spmm_kernel import build
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _CPU = torch.device("cpu")
@@ -46,15 +47,9 @@ _STRIP = 1 << 21
 """Entries that `many="torch"` makes dense at a time."""
 
 
-def build(dtype: str, full: bool, **engine: Any) -> Any:
-    from . import spmm_kernel
-
-    return spmm_kernel.build(Engine(**engine), dtype, full)
-
-
 def _usual(engine: Engine, device: Cpu) -> Config:
-    many = "torch" if engine.words == "pairs" and "amx_bf16" in device.features else "tiles"
-    return {"few": 4 if engine.words == "bytes" else 8, "ahead": _AHEAD[0], "many": many}
+    many = "torch" if engine.form is PAIRS and "amx_bf16" in device.features else "tiles"
+    return {"few": 4 if engine.form is QUADS else 8, "ahead": _AHEAD[0], "many": many}
 
 
 class InPlace(Family[Cpu]):
@@ -69,7 +64,7 @@ class InPlace(Family[Cpu]):
         engine, rows = Engine.of(problem, device), problem.bucket
         usual = _usual(engine, device)
         dots: list[Config] = [{"few": max(rows, usual["few"]), "ahead": ahead} for ahead in _AHEAD]
-        ways = ["tiles", "torch"] if engine.words == "pairs" and rows > _FEW[-1] else [usual["many"]]
+        ways = ["tiles", "torch"] if engine.form is PAIRS and rows > _FEW[-1] else [usual["many"]]
         tiles: list[Config] = [{"few": min(rows // 2, usual["few"]), "many": way} for way in ways]
         knobs = dots if rows <= _FEW[0] else dots[:2] + tiles if rows <= _FEW[-1] else tiles
         return [usual | own for own in knobs]
@@ -82,15 +77,21 @@ class InPlace(Family[Cpu]):
             flops=flops,
             bytes=mask.nnz * STORAGES[engine.storage].itemsize + entries / 8,
             fill=2 * mask.nnz * rows / flops,
-            efficiency=engine.per_word * (0.4 if few and engine.words == "bytes" else 0.8),
+            efficiency=engine.form.run * (0.4 if few and engine.form is QUADS else 0.8),
         )
 
     def source(self, problem: Problem, config: Config, device: Cpu) -> Source:
         engine, mask = Engine.of(problem, device), mask_of(problem)
         # With one instruction to spread a vector, a second binary for unpruned weights would gain nothing.
-        full = mask.is_full and mask.shape[1] % X_GROUP == 0 and not engine.expands
+        full = (
+            mask.is_full
+            and mask.shape[1] % X_GROUP == 0
+            and (engine.form is FLOATS or engine.isa[engine.spread].cycles > 1)
+        )
         dtype = str(problem.dtype).removeprefix("torch.")
-        return tir_source(build, engine.features, dtype=dtype, full=full, **dataclasses.asdict(engine))
+        return tir_source(
+            build, isa=engine.isa, form=engine.form.name, storage=engine.storage, dtype=dtype, full=full
+        )
 
     def plan_key(self, problem: Problem, config: Config, device: Cpu) -> Hashable:
         return None
@@ -113,7 +114,7 @@ class InPlace(Family[Cpu]):
             ahead=config["ahead"] // STORAGES[engine.storage].itemsize,
         )
 
-        unread = _unread(mask) if engine.words == "bytes" else None
+        unread = _unread(mask) if engine.form is QUADS else None
 
         def multiply(
             mode: int, values: int, scales_at: int, x: Tensor, bias: Tensor | None, y: Tensor, rows: int

@@ -6,10 +6,13 @@ The transposed blocks of x, which all share, follow the last worker's.
 
 from typing import Any
 
+from sparta_tune.backends.cpu import InstructionSet
+
 from .. import tir
+from ..product.forms import FORMS, PAIRS
 from ..tir import Array, Expr, T, ceildiv, let, loop, when
 from ..tir.products import share
-from ..tir.stealing import STEALING_IR, Queues
+from ..tir.stealing import QUEUE_FLOATS, STEALING_IR, Queues
 from . import dots_kernel, tiles_kernel
 from .engine import (
     DOTS,
@@ -24,11 +27,12 @@ from .engine import (
     X_GROUP,
     Engine,
 )
-from .words_kernel import Staged, Weight, words_ir
+from .words_kernel import Staged, Weight
 
 
-def build(engine: Engine, dtype: str, full: bool) -> Any:
-    lanes = engine.lanes
+def build(isa: InstructionSet, form: str, storage: str, dtype: str, full: bool) -> Any:
+    engine, lanes = Engine(FORMS[form], storage, isa), isa.lanes
+    llvm = STEALING_IR + isa.ir(engine.spread, *engine.form.instructions)
     with tir.function() as f:
         given = f.arguments(SIGNATURE)
         rows, threads, ins, outs = given.rows, given.threads, given.ins, given.outs
@@ -36,7 +40,7 @@ def build(engine: Engine, dtype: str, full: bool) -> Any:
         queues = Queues(given.scratch, given.worker_size, threads)
 
         def own(worker: Expr, height: Expr) -> tuple[Array, Array, Staged, Array]:
-            tile = let(given.scratch + worker * given.worker_size + 4 * Queues.FLOATS)
+            tile = let(given.scratch + worker * given.worker_size + 4 * QUEUE_FLOATS)
             totals = let(tile + 4 * TILE_OUTS * TILE_STRIDE)
             staged = let(totals + 4 * TOTALS * height)
             return (
@@ -62,7 +66,7 @@ def build(engine: Engine, dtype: str, full: bool) -> Any:
         tasks = T.Select(given.mode == DOTS, ceildiv(outs, TOTALS), ceildiv(outs, TILE_OUTS))
         queues.fill(lambda worker: T.truncdiv(tasks * worker, threads))
 
-        with when(given.mode == DOTS), tir.workers(threads, STEALING_IR + words_ir(engine), "dots") as worker:
+        with when(given.mode == DOTS), tir.workers(threads, llvm, "dots") as worker:
             (x,), weight = given.arrays("x", dtype), Weight(engine, given, full)
             _, totals, staged, _ = own(worker, rows)
             with loop(rows, name="row") as row:
@@ -91,7 +95,7 @@ def build(engine: Engine, dtype: str, full: bool) -> Any:
                         tiles_kernel.transpose_back(engine, sums, block, totals)
                         finish(totals, block * lanes, T.min(lanes, rows - block * lanes), left, TILE_OUTS)
 
-        if engine.words == "pairs":
+        if engine.form is PAIRS:
             with when(given.mode == SPREAD), tir.workers(threads, name="spreading") as worker:
                 weight, (y,) = Weight(engine, given, full), given.arrays("y", "int32")
                 with share(outs, worker, threads) as i:

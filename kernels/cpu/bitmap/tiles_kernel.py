@@ -6,10 +6,12 @@ the tile is broadcast against a vector of rows, so the sums are `[block][output]
 
 from collections.abc import Callable
 
+from ..product.forms import QUADS
+from ..product.kernel import Sums, word
 from ..tir.builder import Arguments, Array, Expr, T, broadcast, ceildiv, let, loop, registers, when
 from ..tir.vectors import transpose
 from .engine import TILE_OUTS, TILE_STRIDE, TILE_WORDS, TOTALS, X_GROUP, Engine
-from .words_kernel import Staged, Weight, multiply_add, stride_of
+from .words_kernel import Staged, Weight, stride_of
 
 
 def transpose_block(
@@ -20,7 +22,7 @@ def transpose_block(
     stride = let(stride_of(engine, groups), "stride")
     with loop(lanes, name="row") as row:
         staged.fill(x, let(T.min(block * lanes + row, given.rows - 1) * given.ins), given.ins, row, share=1)
-        if engine.words == "bytes":
+        if engine.form is QUADS:
             with loop(groups, name="group") as group:
                 source, target = row * groups + group, (block * groups + group) * lanes + row
                 blocks.scales[target] = staged.scales[source]
@@ -48,7 +50,7 @@ def multiply(
     """`sums` for the `TILE_OUTS` outputs from `left`. Those past the last repeat it."""
     lanes, most = engine.lanes, TILE_WORDS // engine.group_words
     groups, count = let(ceildiv(given.ins, X_GROUP), "groups"), let(ceildiv(given.rows, lanes), "blocks")
-    members = 12 if engine.registers > 16 else 4 if engine.words == "bytes" else 6
+    members = 12 if engine.isa.registers > 16 else 4 if engine.form is QUADS else 6
     cursors, scales = registers(TILE_OUTS, "cursors", "int64"), registers(TILE_OUTS * most, "scales")
     with loop(TILE_OUTS) as i:
         cursors[i] = weight.starts[T.min(left + i, given.outs - 1)]
@@ -62,7 +64,7 @@ def multiply(
             at[0] = cursors[i]
             spread_row(engine, weight, row, at, first, depth, tile, let(i * TILE_STRIDE))
             cursors[i] = at[0]
-            if engine.words == "bytes":
+            if engine.form is QUADS:
                 first_scale = weight.first_scale(row)
                 with loop(depth, name="group") as group:
                     scales[i * most + group] = weight.scale(first_scale, first + group)
@@ -90,7 +92,7 @@ def _prefetch(engine: Engine, given: Arguments, weight: Weight, cursor: Expr, ro
         let(T.Select(goes_on, cursor, weight.starts[row])),
         weight.starts[row + 1] - weight.starts[row],
     )
-    share = T.truncdiv(kept * (TILE_WORDS * engine.per_word), T.max(given.ins, TILE_WORDS * engine.per_word))
+    share = T.truncdiv(kept * (TILE_WORDS * engine.form.run), T.max(given.ins, TILE_WORDS * engine.form.run))
     weight.bits.prefetch(weight.bits_index(weight.first_bits(row), T.Select(goes_on, group, group * 0)))
     with loop(T.truncdiv(share, line) + 1, name="line") as i:
         weight.values.prefetch(start + i * line)
@@ -111,24 +113,19 @@ def _product(
     sums: Array,
 ) -> None:
     """Add `members` rows of the tile from `top`, times `vectors` blocks of x, to `sums`."""
-    lanes, in_bytes = engine.lanes, engine.words == "bytes"
-    acc = registers(members * vectors * lanes, dtype="int32" if in_bytes else "float32")
+    lanes, in_bytes = engine.lanes, engine.form is QUADS
     stride = stride_of(engine, groups)
     starts = [let(((block + v) * stride + first * engine.group_words) * lanes) for v in range(vectors)]
     corner, cells = let(top * TILE_STRIDE), [(m, v) for m in range(members) for v in range(vectors)]
     places = [let(((block + v) * TILE_OUTS + top) * lanes) for v in range(vectors)]
 
     def accumulate(begin: Expr, count: Expr, initial: Callable[[int, int], Expr]) -> list[Expr]:
-        for i, cell in enumerate(cells):
-            acc.store(i * lanes, initial(*cell))
-        with loop(begin, begin + count, "word") as word:
-            x = [let(blocks.words.load(start + word * lanes, lanes)) for start in starts]
+        acc = Sums(engine.form, lanes, members, vectors, initial)
+        with loop(begin, begin + count, "word") as at:
+            x = [let(blocks.words.load(start + at * lanes, lanes)) for start in starts]
             for m in range(members):
-                weights = let(broadcast(tile[corner + word + m * TILE_STRIDE].astype("int32"), lanes))
-                for v in range(vectors):
-                    own = (m * vectors + v) * lanes
-                    acc.store(own, multiply_add(engine, acc.load(own, lanes), weights, x[v]))
-        return [acc.load(i * lanes, lanes) for i in range(len(cells))]
+                acc.add(m, *engine.operands(x, word(tile, corner + at + m * TILE_STRIDE, lanes)))
+        return [vector for m in range(members) for vector in acc[m]]
 
     if not in_bytes:
         totals = accumulate(

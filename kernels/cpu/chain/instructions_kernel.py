@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from sparta_tune.backends.cpu import InstructionSet
+
 from ..tir.activations import ACTIVATIONS
-from ..tir.builder import Array, Expr, Function, T, broadcast, ceildiv, let, loop, registers, when
+from ..tir.builder import Array, Expr, Function, T, broadcast, ceildiv, integer, let, loop, registers, when
 from ..tir.simd import hold
 from ..tir.transposes import from_panel, to_panel
 from .program import FIELDS
@@ -14,16 +16,19 @@ from .program import FIELDS
 
 @dataclass(frozen=True)
 class Panel:
-    """`rows` rows from `top`, in `used` of each channel's `vectors`. Spare lanes repeat the last row."""
+    """`rows` rows from `top`, in `used` of each channel's `vectors`. Spare lanes are never stored."""
 
-    lanes: int
+    isa: InstructionSet
     vectors: int
     dtype: str
-    dot: str
     tensors: Array
     top: Expr
     rows: Expr
     used: Expr
+
+    @property
+    def lanes(self) -> int:
+        return self.isa.lanes
 
     @property
     def height(self) -> int:
@@ -61,12 +66,16 @@ def _load(panel: Panel, now: Instruction) -> None:
 
 
 def _store(panel: Panel, now: Instruction) -> None:
+    """`bias` is the number of a tensor that is added, if it is not 0."""
     y, width = Function.array(panel.tensors[now["number"]], panel.dtype, "y"), now["width"]
     corner, (source,) = let(panel.top * width + now["first"]), now.arrays("source")
-    count, height = now["count"], panel.height
-    from_panel(
-        panel.lanes, source, height, y, corner, width, panel.rows, count, lambda _, n: broadcast(-0.0, n)
-    )
+    address = let(T.Select(now["bias"] > 0, panel.tensors[now["bias"]], integer(0)), "address")
+    bias, first = Function.array(address, panel.dtype, "bias"), now["first"]
+
+    def added(channel: Expr, lanes: int) -> Expr:
+        return T.if_then_else(address != 0, bias.load(first + channel, lanes), broadcast(-0.0, lanes))
+
+    from_panel(panel.lanes, source, panel.height, y, corner, width, panel.rows, now["count"], added)
 
 
 def _fill(panel: Panel, now: Instruction) -> None:

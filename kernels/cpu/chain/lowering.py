@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from sparta_tune.backends.cpu import Cpu
+from sparta_tune.families import Config
 from sparta_tune.masks import Mask
 from sparta_tune.ops.chain import NORMS, Chain, Step, Stored
 
 from ..batched import round_up
-from ..spmm.int8.quantisation import channel_factors, divided, read_channels
-from .products import KINDS, Kind, Product
+from ..product.forms import FORMS
+from ..product.int8 import channel_factors, divided, read_channels
+from ..product.kinds import KINDS, Kind, Product
 from .program import CODES, Buffer, Job
 
 _LINE = 64
@@ -28,6 +30,21 @@ class Cut:
     parts: int
     piece: int
     depth: int
+    members: int = 0
+    """Weight rows in a register tile, where that is not the kind's usual number."""
+
+    @classmethod
+    def of(cls, config: Config) -> "Cut":
+        return cls(
+            config["vectors"], config["parts"], config["piece"], config["depth"], config.get("members", 0)
+        )
+
+    def members_of(self, kind: Kind, device: Cpu) -> int:
+        return self.members or kind.members(self.vectors, device.registers)
+
+    def depth_of(self, kind: Kind, width: int) -> int:
+        """A rounded piece has one scale, and is small enough to be one tile."""
+        return self.size(width) if kind.precision else self.tile(width)
 
     def tile(self, width: int) -> int:
         return self._sizes(width)[0]
@@ -72,6 +89,7 @@ class Layout:
         self.products: dict[int, Product] = {}
         self.places: list[dict[str, int]] = [{} for _ in chain.steps]
         self.leaders = leaders(chain, masks, kinds)
+        self._spans: list[dict[str, slice]] = [{} for _ in chain.steps]
         self._size, indices = 0, bytearray()
         for index, step in enumerate(chain.steps):
             sizes = dict.fromkeys(
@@ -79,8 +97,9 @@ class Layout:
             )
             if step.kind == "linear":
                 kind, ins = kinds[index], masks[index].shape[1]
-                depth = cut.tile(ins) if kind.form == "floats" else cut.size(ins)
-                product = Product.of(kind, masks[index], cut.size(step.width), depth, cut.vectors, device)
+                bounds = np.append(np.arange(0, step.width, cut.size(step.width)), step.width)
+                members, depth = cut.members_of(kind, device), cut.depth_of(kind, ins)
+                product = Product.of(kind, members, masks[index], bounds, depth, self.height // 2)
                 self.products[index], sizes, sliced = product, product.sizes, product.sliced
                 if kind.precision == "int8" and self.leaders[index] == index:
                     sizes["factors"] = 4 * round_up(ins, 4)
@@ -90,8 +109,13 @@ class Layout:
                     indices += array.astype(np.uint16 if name == "offsets" else np.int32).tobytes()
                     indices += bytes(-len(indices) % _LINE)
             for name, size in sizes.items():
+                self._spans[index][name] = slice(self._size, self._size + size)
                 self.places[index][name], self._size = self._size, self._size + round_up(size, _LINE)
         self.indices = np.frombuffer(indices, np.uint8)
+
+    def is_only_rounded(self, value: int) -> bool:
+        readers = [index for index, step in enumerate(self.chain.steps) if value in step.sources]
+        return all(i in self.products and self.products[i].kind.precision == "int8" for i in readers)
 
     def pack(self, stored: Sequence[Stored], smoothing: Mapping[int, Tensor]) -> Tensor:
         packed, factors = torch.zeros(self._size, dtype=torch.uint8, device="cpu"), dict[int, np.ndarray]()
@@ -100,33 +124,39 @@ class Layout:
                 own = channel_factors(product.mask, weight, smoothing.get(index))
                 factors[self.leaders[index]] = _agreed(own, factors.get(self.leaders[index], own))
         for index, (step, (weight, bias)) in enumerate(zip(self.chain.steps, stored, strict=True)):
+            arrays = {name: packed[span] for name, span in self._spans[index].items()}
+            vectors = {
+                "bias": bias,
+                "factors": torch.from_numpy(factors[index]) if index in factors else None,
+            }
             if index in self.products:
-                assert weight is not None and bias is not None
+                assert weight is not None
                 if (leader := self.leaders[index]) in factors:
                     weight = divided(self.products[index].mask, weight, factors[leader])
-                arrays = self.products[index].packed(weight, bias)
-                arrays |= {"factors": factors[index]} if index in factors else {}
-            elif self.places[index]:
-                scales = np.ones(step.width, np.float32) if weight is None else weight.float().numpy()
-                arrays = {"scales": scales * np.float32(step.number if step.kind == "affine" else 1)}
-                arrays |= {} if bias is None else {"bias": bias.float().numpy()}
-            else:
-                continue
-            for name, array in arrays.items():
-                start = self.places[index][name]
-                packed.numpy()[start : start + array.nbytes] = array.view(np.uint8)
+                self.products[index].pack(weight, arrays)
+            elif arrays:
+                scales = packed.new_ones(step.width) if weight is None else weight
+                vectors["scales"] = scales.float() * (step.number if step.kind == "affine" else 1)
+            for name, vector in vectors.items():
+                if vector is not None:
+                    arrays[name].view(torch.float32)[: len(vector)] = vector
         return packed
 
 
 class Lowering:
-    """With `piecewise`, a layer that narrows its input takes each piece of that in a job of its own."""
+    """With `piecewise`, a layer that narrows its input takes each piece of that in a job of its own.
 
-    def __init__(self, layout: Layout, piecewise: bool) -> None:
+    `added` is the number of a tensor that is added to the outputs: a lone layer's bias, which is not packed.
+    """
+
+    def __init__(self, layout: Layout, piecewise: bool, added: int) -> None:
         self.jobs: list[Job] = []
         self._layout, self._piecewise, self._row = layout, piecewise, 4 * layout.height
         self._buffers: dict[tuple[int, str], list[Buffer]] = {}
         chain, cut = layout.chain, layout.cut
         tensors = [*chain.indices("input"), *chain.outputs]
+        self._loads: dict[int, list[dict[str, Any]]] = {}
+        """Those of the inputs that are read only in int8, and so never held as floats."""
         for index, step in enumerate(chain.steps):
             # A piece has a spare channel, for padding members to write.
             own = [Buffer((cut.size(step.width) + 1) * self._row) for _ in cut.pieces(step.width)]
@@ -141,12 +171,13 @@ class Lowering:
                 zip(cut.pieces(step.width), own, strict=True) if index in tensors else ()
             ):
                 move = {"count": count, "first": left, "width": step.width, "number": tensors.index(index)}
-                if step.kind == "input":
+                if step.kind == "input" and layout.is_only_rounded(index):
+                    self._loads.setdefault(index, []).append(move)
+                elif step.kind == "input":
                     self.jobs.append(Job([move | {"code": "load", "target": piece}], [], piece, -1 - index))
                 else:
-                    self.jobs.append(
-                        Job([move | {"code": "store", "source": piece}], [piece], None, len(chain.steps))
-                    )
+                    store = move | {"code": "store", "source": piece, "bias": added}
+                    self.jobs.append(Job([store], [piece], None, len(chain.steps)))
 
     def _pieces(self, index: int) -> list[tuple[int, int, Buffer]]:
         pieces = self._layout.cut.pieces(self._layout.chain.steps[index].width)
@@ -205,21 +236,28 @@ class Lowering:
             return self._buffers[value, form]
         if (leader, form) not in self._buffers:
             self._buffers[leader, form] = []
-            channels = layout.cut.size(layout.chain.steps[value].width) // (2 if form == "pairs" else 4)
-            for left, count, source in self._pieces(value):
-                target = Buffer((2 + channels) * self._row)
+            size = layout.cut.size(layout.chain.steps[value].width)
+            channels = round_up(size // FORMS[form].run // FORMS[form].joins, 16)
+            for number, (left, count, source) in enumerate(self._pieces(value)):
+                # Rows that are rounded as they are loaded wait at the end.
+                end = (2 + channels) * self._row
+                target = Buffer(end + 16 * (size + 2 * _LINE) * (value in self._loads))
                 fields = {"code": form, "target": target.at(2 * self._row), "other": target, "source": source}
                 fields |= {"count": count, "scales": layout.places[leader].get("factors", 0) + 4 * left}
-                self.jobs.append(Job([fields], [source], target, len(layout.chain.steps)))
+                if value in self._loads:
+                    fields |= self._loads[value][number] | {"code": f"load_{form}", "source": target.at(end)}
+                    self.jobs.append(Job([fields], [], target, -1 - value))
+                else:
+                    self.jobs.append(Job([fields], [source], target, len(layout.chain.steps)))
                 self._buffers[leader, form].append(target)
         return self._buffers[leader, form]
 
     def _linear(self, index: int, step: Step) -> None:
         product, places, cut = self._layout.products[index], self._layout.places[index], self._layout.cut
-        form, ins = product.kind.form, product.mask.shape[1]
+        form, ins = product.kind.form.name, product.mask.shape[1]
         sources = self._in_form(index, form)
-        tiles = cut.size(ins) // cut.tile(ins) if form == "floats" else 1
-        common = {name: places[name] for name in ("starts", "targets", "offsets", "values", "totals")}
+        tiles = cut.size(ins) // cut.depth_of(product.kind, ins)
+        common = {name: places[name] for name in ("starts", "targets", "offsets", "values", "corrections")}
         common["code"] = CODES.index("multiply") + KINDS.index(product.kind)
         for number, (left, _, target) in enumerate(self._pieces(index)):
             own: dict[str, Any] = common | self._vectors(index, left) | {"target": target}

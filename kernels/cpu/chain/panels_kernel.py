@@ -8,31 +8,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..spmm.int8.dot_kernel import dot_ir
-from ..tir.builder import (
-    FREE_REGISTERS_IR,
-    OPAQUE_IR,
-    ROLLED_IR,
-    Array,
-    Expr,
-    T,
-    ceildiv,
-    function,
-    integer,
-    let,
-    loop,
-    registers,
-    when,
-    workers,
-)
-from ..tir.pieces import pieces_ir
+from sparta_tune.backends.cpu import InstructionSet
+from sparta_tune.ops.chain import MOST_TENSORS
+
+from ..product.kernel import product_ir
+from ..product.kinds import KINDS
+from ..signature import Signature
+from ..tir.builder import Array, Expr, T, ceildiv, function, integer, let, loop, registers, when, workers
 from ..tir.stealing import STEALING_IR
 from .instructions_kernel import INSTRUCTIONS, Instruction, Panel
-from .panels import COUNTERS, SIGNATURE, TENSORS
-from .products import KINDS
-from .products_kernel import ROUNDINGS, multiply, opaque_vector_ir
+from .products_kernel import LOADS, ROUNDINGS, multiply
 from .program import CODES, FIELDS, TURN
 
+TENSORS = [f"tensor_{number}" for number in range(MOST_TENSORS)]
+SIGNATURE = Signature(
+    *TENSORS,
+    "packed scratch rows threads panels team",
+    "code:int64 turns:int64 turn_count size indices:uint8",
+)
+"""`team` threads share a panel and its `size` bytes of scratch. Those start with `COUNTERS` bytes, and a
+flag for each task."""
+COUNTERS = 256
 _WAITING_IR = """
 declare i32 @sched_yield()
 ; The count, once it is at least %least. With %brief, it gives up after a few microseconds.
@@ -65,17 +61,19 @@ _DONE = COUNTERS // 16
 """Where the count of finished tasks is, in a cache line apart from that of taken ones."""
 
 
-def build(lanes: int, vectors: int, vector_registers: int, kinds: list[int], dot: str, dtype: str) -> Any:
-    forms = {KINDS[kind].form for kind in kinds}
-    llvm = (
-        STEALING_IR
-        + ROLLED_IR
-        + OPAQUE_IR
-        + _WAITING_IR
-        + (opaque_vector_ir(lanes) + FREE_REGISTERS_IR) * (lanes >= 8)
+def build(isa: InstructionSet, vectors: int, products: str, dtype: str, is_lone: bool) -> Any:
+    """`products` has the number of each kind, and its members. A lone layer needs few of the instructions."""
+    members = {int(kind): int(count) for kind, count in (one.split(":") for one in products.split())}
+    forms, lanes = [KINDS[kind].form for kind in members], isa.lanes
+    llvm = STEALING_IR + _WAITING_IR + product_ir(isa, forms)
+    rounds = [form.name for form in forms if form.precision]
+    emitters: dict[str, Any] = {name: LOADS[name] for name in LOADS if name.removeprefix("load_") in rounds}
+    names = (
+        [*INSTRUCTIONS, *rounds]
+        if not is_lone
+        else ["store", "fill", *([] if emitters else ["load", *rounds])]
     )
-    llvm += dot_ir(dot, lanes).replace("@sparta_dot(", "@sparta_dot_bytes(") if dot else ""
-    llvm += pieces_ir("float32", True) if "pairs" in forms else ""
+    emitters |= {name: (INSTRUCTIONS | ROUNDINGS)[name] for name in names}
     with function() as f:
         given = f.arguments(SIGNATURE)
         is_alone = given.team == 1
@@ -97,17 +95,15 @@ def build(lanes: int, vectors: int, vector_registers: int, kinds: list[int], dot
                 loop(first, end, "instruction") as at,
             ):
                 top, rows = _rows(given, lanes, let(T.Select(is_alone, number, team)))
-                panel = Panel(
-                    lanes, vectors, dtype, dot, tensors, top, rows, let(ceildiv(rows, lanes), "used")
-                )
+                panel = Panel(isa, vectors, dtype, tensors, top, rows, let(ceildiv(rows, lanes), "used"))
                 now = Instruction(code, let(at * len(FIELDS)), buffers, given.indices, given.packed)
                 which = now["code"]
-                for name, emit in (INSTRUCTIONS | {n: r for n, r in ROUNDINGS.items() if n in forms}).items():
+                for name, emit in emitters.items():
                     with when(which == CODES.index(name)):
                         emit(panel, now)
-                for kind in kinds:
+                for kind, count in members.items():
                     with when(which == CODES.index("multiply") + kind):
-                        multiply(panel, now, KINDS[kind], KINDS[kind].members(vectors, vector_registers))
+                        multiply(panel, now, KINDS[kind], count)
     return f.schedule()
 
 

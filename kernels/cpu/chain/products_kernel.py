@@ -1,121 +1,64 @@
-"""The instructions that round a piece to a product's form, and that multiply it. See `products.py`."""
+"""The instructions that round a piece to a product's form, and that multiply it."""
 
 import functools
-import itertools
-from collections.abc import Callable, Iterator
+import operator
+from dataclasses import replace
 
-from tvm import tirx
-
-from ..spmm.int8.dot_kernel import LEAST_BYTE, interleave, spread
-from ..spmm.int8.quantisation import HALF_SPAN, LEAST_SIZE
+from ..product import kernel
+from ..product.forms import BYTES, QUADS, Form
+from ..product.int8_kernel import Ends, Rounding, round_row, to_floats
+from ..product.kinds import Kind
 from ..tir import pieces
-from ..tir.builder import (
-    Array,
-    Expr,
-    T,
-    block,
-    broadcast,
-    ceildiv,
-    free_registers,
-    let,
-    loop,
-    opaque,
-    otherwise,
-    registers,
-    rolled,
-    vector_type,
-    when,
-)
-from ..tir.simd import hold
-from ..tir.vectors import shuffle
+from ..tir.builder import Expr, Function, T, broadcast, ceildiv, let, loop, vector_type, when
+from ..tir.vectors import separate, shuffle, transpose
 from .instructions_kernel import Instruction, Panel
-from .products import Kind
-
-_AHEAD = 512
-"""How many members' steps ahead the weight is prefetched."""
 
 
-def opaque_vector_ir(lanes: int) -> str:
-    """Hides where a vector came from, or LLVM would turn each shuffle of it back into a load. For x86."""
-    floats = f"<{lanes} x float>"
-    return f"""
-    define {floats} @sparta_opaque_vector({floats} %value) alwaysinline {{
-      %same = call {floats} asm "", "=v,0"({floats} %value) memory(none) nounwind willreturn
-      ret {floats} %same
-    }}"""
+class _Levels:
+    """Gives each row of a piece its scale and zero point, and then rounds it a channel at a time."""
 
+    def __init__(self, panel: Panel, now: Instruction, count: Expr) -> None:
+        self._panel, (self._source, self._factors) = panel, now.arrays("source scales")
+        (scales,), (zero_points,) = now.arrays("other"), now.arrays("other", "int32")
+        ends = {row: Ends(panel.lanes) for row in range(0, panel.height, panel.lanes)}
+        with loop(count, name="channel") as c:
+            for row, own in ends.items():
+                own.widen(self._load(c, row))
+        self._roundings = {row: Rounding.between(own.each(), panel.isa) for row, own in ends.items()}
+        for row, rounding in self._roundings.items():
+            scales.store(row, rounding.scale)
+            zero_points.store(panel.height + row, rounding.zero_point)
 
-def _scale(panel: Panel, now: Instruction, source: Array, count: Expr) -> Callable[[Expr, Expr], Expr]:
-    """Give each row its scale and zero point, as `round_row` does. Returns what rounds a vector."""
-    lanes, height = panel.lanes, panel.height
-    signed, unsigned, floats = (vector_type(dtype, lanes) for dtype in ("int32", "uint32", "float32"))
-    (scales,), (zero_points,) = now.arrays("other"), now.arrays("other", "int32")
-    inverses, zeros = registers(height, "inverses"), registers(height, "zeros", "int32")
-    high, low = registers(height, "high", "int32"), registers(height, "low", "uint32")
-    rows, (factors,) = range(0, height, lanes), now.arrays("scales")
+    def _load(self, channel: Expr, row: int) -> Expr:
+        lanes, height = self._panel.lanes, self._panel.height
+        return self._source.load(channel * height + row, lanes) * broadcast(self._factors[channel], lanes)
 
-    def load(channel: Expr, row: Expr) -> Expr:
-        return source.load(channel * height + row, lanes) * broadcast(factors[channel], lanes)
-
-    for row in rows:
-        high.store(row, broadcast(T.int32(0), lanes))
-        low.store(row, broadcast(T.uint32(1 << 31), lanes))
-    with loop(count, name="channel") as c:
-        for row in rows:
-            value = let(load(c, row))
-            high.store(row, T.max(high.load(row, lanes), T.reinterpret(signed, value)))
-            low.store(row, T.max(low.load(row, lanes), T.reinterpret(unsigned, value)))
-    for row in rows:
-        top, bottom = (hold(T.reinterpret(floats, end.load(row, lanes))) for end in (high, low))
-        half, least = (
-            hold(top * broadcast(0.5, lanes) - bottom * broadcast(0.5, lanes)),
-            broadcast(LEAST_SIZE, lanes),
-        )
-        half = hold(T.Select(half < least, least, half))
-        inverse = hold(broadcast(HALF_SPAN, lanes) / half)
-        inverses.store(row, inverse)
-        zeros.store(row, broadcast(T.int32(LEAST_BYTE[panel.dot]), lanes) - _nearest(bottom * inverse, lanes))
-        scales.store(row, half / broadcast(HALF_SPAN, lanes))
-        zero_points.store(height + row, zeros.load(row, lanes))
-
-    def levels(channel: Expr, row: Expr) -> Expr:
-        return _nearest(load(channel, row) * inverses.load(row, lanes), lanes) + zeros.load(row, lanes)
-
-    return levels
-
-
-def _nearest(value: Expr, lanes: int) -> Expr:
-    return T.call_llvm_pure_intrin(vector_type("int32", lanes), "llvm.lrint", value)
-
-
-def _joined(parts: list[Expr], lanes: int) -> Expr:
-    """The low bytes of four vectors, side by side in each lane."""
-    unsigned = vector_type("uint32", lanes)
-    low = [(part.astype(unsigned) & broadcast(T.uint32(255), lanes)) for part in parts]
-    return let(
-        functools.reduce(
-            lambda a, b: a | b, (p << broadcast(T.uint32(8 * i), lanes) for i, p in enumerate(low))
-        )
-    )
+    def joined(self, places: list[tuple[Expr, int]]) -> Expr:
+        """Four vectors, each of a channel and from a row, as the bytes of each lane."""
+        lanes, parts = self._panel.lanes, []
+        for i, (channel, row) in enumerate(places):
+            levels = (
+                self._roundings[row].levels(self._load(channel, row)).astype(vector_type("uint32", lanes))
+            )
+            parts.append((levels & broadcast(T.uint32(255), lanes)) << broadcast(T.uint32(8 * i), lanes))
+        return let(functools.reduce(operator.or_, parts))
 
 
 def _quads(panel: Panel, now: Instruction) -> None:
-    (source,), (target,), count = now.arrays("source"), now.arrays("target", "uint32"), now["count"]
-    levels = _scale(panel, now, source, count)
+    (target,), count = now.arrays("target", "uint32"), now["count"]
+    levels = _Levels(panel, now, count)
     with loop(ceildiv(count, 4), name="quad") as q:
         for row in range(0, panel.height, panel.lanes):
-            target.store(
-                q * panel.height + row, _joined([levels(4 * q + c, row) for c in range(4)], panel.lanes)
-            )
+            target.store(q * panel.height + row, levels.joined([(4 * q + c, row) for c in range(4)]))
 
 
 def _bytes(panel: Panel, now: Instruction) -> None:
     """In the order from which `interleave` gives the vectors of rows back."""
-    (source,), (target,), count = now.arrays("source"), now.arrays("target", "uint8"), now["count"]
-    levels, height = _scale(panel, now, source, count), panel.height
+    (target,), count, height = now.arrays("target", "uint8"), now["count"], panel.height
+    levels = _Levels(panel, now, count)
     order = [start + 4 * row + v for start in range(0, height, 16) for v in range(4) for row in range(4)]
     with loop(count, name="channel") as c:
-        joined = _joined([levels(c, row) for row in range(0, height, panel.lanes)], panel.lanes)
+        joined = levels.joined([(c, row) for row in range(0, height, panel.lanes)])
         octets = let(T.reinterpret(vector_type("uint8", height), joined))
         target.store(c * height, shuffle(octets, octets, order))
 
@@ -133,86 +76,59 @@ def _pairs(panel: Panel, now: Instruction) -> None:
         )
 
 
+def _load_rounded(panel: Panel, now: Instruction, form: Form) -> None:
+    """A piece of an input that is read only in int8. Rounding its rows first leaves a quarter to transpose.
+
+    They wait at `source`, a vector's worth at a time. Spare rows and channels hold anything.
+    """
+    lanes, height, count, width = panel.lanes, panel.height, now["count"], now["width"]
+    x, (scales, factors) = (
+        Function.array(panel.tensors[now["number"]], panel.dtype),
+        now.arrays("other scales"),
+    )
+    target, staged, zero_points = now.arrays("target source other", "int32")
+    quads, pitch = let(ceildiv(count, 4), "quads"), let((ceildiv(count, 64) | 1) * 16, "pitch")
+    with panel.each_vector() as top:
+        scales.store(top, broadcast(0.0, lanes))  # so that spare rows are not denormal, which is slow
+        with loop(T.min(panel.rows - top, lanes), name="row") as i:
+            own = Function.array(now.scratch + now["source"] + 4 * i * pitch, "uint8")
+            start = let((panel.top + top + i) * width + now["first"], "start")
+            rounding = round_row(panel.isa, x, start, count, width, factors, own)
+            scales[top + i], zero_points[height + top + i] = rounding.scale, rounding.zero_point
+        with loop(ceildiv(quads, lanes), name="square") as q:
+            square = transpose([staged.load(i * pitch + q * lanes, lanes) for i in range(lanes)])
+            for j, vector in enumerate(square):
+                target.store((q * lanes + j) * height + top, vector)
+    if form.joins > 1:
+        with loop(quads, name="quad") as q:
+            places = [q * height + row for row in range(0, height, lanes)]
+            for at, column in zip(
+                places, separate([let(target.load(at, lanes)) for at in places]), strict=True
+            ):
+                target.store(at, column)
+
+
 ROUNDINGS = {"pairs": _pairs, "quads": _quads, "bytes": _bytes}
+LOADS = {f"load_{form.name}": functools.partial(_load_rounded, form=form) for form in (QUADS, BYTES)}
 
 
 def multiply(panel: Panel, now: Instruction, kind: Kind, members: int) -> None:
     """The slices from `first` to `end`, times the tile at `source`, added to their rows of `target`."""
+    lanes, height = panel.lanes, panel.height
+    source, values = now.arrays("source values", kind.form.dtype)
+    starts, targets, corrections, zero_points = now.arrays("starts targets corrections other", "int32")
+    target, bias, scales, row_scales = now.arrays("target bias scales other")
+
+    def start(member: Expr, v: int) -> Expr:
+        return zero_points.load(height + v * lanes, lanes) * kernel.word(corrections, member, lanes)
+
+    def finish(channel: Expr, sums: list[Expr]) -> list[Expr]:
+        scale = kernel.word(scales, channel, lanes)
+        return [to_floats(own, scale, row_scales.load(v * lanes, lanes)) for v, own in enumerate(sums)]
+
+    weight = kernel.Sliced(values, starts, targets, let(now.indices + now["offsets"]))
+    to, slices = kernel.Destination(target, height, bias), (now["first"], now["end"])
+    to = replace(to, start=start, finish=finish) if kind.form.sums == "int32" else to
     for vectors in range(1, panel.vectors + 1):
         with when(panel.used == vectors):
-            _multiply(panel, now, kind, members, vectors)
-
-
-def _multiply(panel: Panel, now: Instruction, kind: Kind, members: int, vectors: int) -> None:
-    lanes, height, is_int8 = panel.lanes, panel.height, kind.precision == "int8"
-    held = {None: "float32", "bfloat16": "uint32", "int8": "int32"}[kind.precision]
-    together = 1 if kind.shared else 4 if kind.form == "bytes" else min(4, members)
-    (source, values), (words,) = (
-        now.arrays("source values", held),
-        now.arrays("offsets", f"uint{16 * together}"),
-    )
-    starts, targets, totals, zero_points = now.arrays("starts targets totals other", "int32")
-    target, bias, scales, row_scales = now.arrays("target bias scales other")
-    rows = range(0, vectors * lanes, lanes)
-
-    def columns(step: Expr) -> Iterator[list[Expr]]:
-        """Each member's vectors, or those of all. Loads limit the loop, so offsets come several to a word."""
-        count = 1 if kind.shared else members * (4 if kind.form == "bytes" else 1)
-        for first in range(0, count, together):
-            word = opaque(words[step * (count // together) + first // together])
-            starts = (2 * opaque((word >> 16 * i) & 0xFFFF) for i in range(together))
-            if kind.form == "bytes":
-                yield interleave([let(source.load(start, lanes)) for start in starts])[:vectors]
-            else:
-                yield from ([let(source.load(start + row, lanes)) for row in rows] for start in starts)
-
-    def weights(step: Expr) -> Iterator[Expr]:
-        """For the same reason, four members' floats come in one load, and are spread by shuffles."""
-        for first in range(0, members, 4):
-            if kind == Kind("floats", False) and members % 4 == 0 and lanes >= 8:
-                four = let(values.load(step * members + first, 4))
-                quads = tirx.Shuffle([four] * (lanes // 4), [T.int32(lane) for lane in range(lanes)])
-                quads = let(T.call_extern(vector_type("float32", lanes), "sparta_opaque_vector", quads))
-                yield from (shuffle(quads, quads, [i - i % 4 + m for i in range(lanes)]) for m in range(4))
-            else:
-                for m in range(first, min(first + 4, members)):
-                    yield let(broadcast(values[step * members + m].astype(held), lanes))
-
-    def product(acc: Expr, column: Expr, weight: Expr) -> Expr:
-        if is_int8:
-            return T.call_extern(vector_type("int32", lanes), "sparta_dot_bytes", acc, column, weight)
-        return pieces.dot(acc, column, weight) if kind.precision else acc + column * weight
-
-    with loop(now["first"], now["end"], "slice") as s, block(f"slice_{kind.form}_{kind.shared}_{vectors}"):
-        if lanes >= 8:
-            free_registers()
-        acc = registers(members * height, dtype="int32" if is_int8 else "float32")
-        for m in range(members):
-            for row in rows:
-                acc.store(m * height + row, broadcast(T.int32(0) if is_int8 else 0.0, lanes))
-        with loop(let(starts[s]), let(starts[s + 1]), "step") as step, rolled():
-            values.prefetch(step * members + _AHEAD, level=1)
-            for m, own, weight in zip(range(members), itertools.cycle(columns(step)), weights(step)):
-                for row, column in zip(rows, own, strict=True):
-                    acc.store(m * height + row, product(acc.load(m * height + row, lanes), column, weight))
-        for m in range(members):
-            entry = let(targets[s * members + m], "entry")
-            channel = let(entry >> 1, "channel")
-            sums = [acc.load(m * height + row, lanes) for row in rows]
-            if is_int8:
-                total, scale = spread(totals[s * members + m], lanes), let(broadcast(scales[channel], lanes))
-                exact = [
-                    own - zero_points.load(height + row, lanes) * total
-                    for own, row in zip(sums, rows, strict=True)
-                ]
-                sums = [
-                    let(own.astype(vector_type("float32", lanes)) * scale) * row_scales.load(row, lanes)
-                    for own, row in zip(exact, rows, strict=True)
-                ]
-            with when((entry & 1) == 1):
-                added = let(broadcast(bias[channel], lanes))
-                for row, own in zip(rows, sums, strict=True):
-                    target.store(channel * height + row, own + added)
-            with otherwise((entry & 1) == 1):
-                for row, own in zip(rows, sums, strict=True):
-                    target.store(channel * height + row, own + target.load(channel * height + row, lanes))
+            kernel.multiply(panel.isa, kind, (members, vectors), weight, slices, source, to)

@@ -7,6 +7,8 @@ A thread that has a panel to itself runs each job as soon as it can, so that a w
 at a time, and never leaves the cache. Threads that share a panel run the jobs in stages.
 """
 
+import graphlib
+import heapq
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -16,13 +18,13 @@ import numpy as np
 
 FIELDS = (
     *("code", "target", "source", "other", "count", "first", "end", "piece", "width", "number"),
-    *("starts", "targets", "offsets", "values", "bias", "scales", "totals"),
+    *("starts", "targets", "offsets", "values", "bias", "scales", "corrections"),
 )
 """Of an instruction. `target`, `source` and `other` are bytes into the scratch; `starts`, `targets` and
 `offsets` into the plan's indices; and the last four into the packed weights."""
 CODES = (
     *("load", "store", "add", "mul", "affine", "moments", "normalise", "fill", "pairs", "quads", "bytes"),
-    *("relu", "gelu", "gelu_tanh", "silu", "quick_gelu", "multiply"),
+    *("load_quads", "load_bytes", "relu", "gelu", "gelu_tanh", "silu", "quick_gelu", "multiply"),
 )
 """A product's code is that of "multiply", plus the position of its kind."""
 TURN = "first", "end", "task", "stage", "stage_end", "is_others"
@@ -65,11 +67,14 @@ class Program:
 def alone(jobs: Sequence[Job]) -> Program:
     """One task."""
     _link(jobs)
-    left, done = sorted(jobs, key=lambda job: -job.urgency), dict[Job, None]()
-    while left:
-        job = next(job for job in left if all(earlier in done for earlier in job.after))
-        left.remove(job)
-        done[job] = None
+    order = graphlib.TopologicalSorter({job: job.after for job in jobs})
+    order.prepare()
+    numbers, ready, done = {job: number for number, job in enumerate(jobs)}, list[tuple[int, int]](), []
+    while order.is_active():
+        for job in order.get_ready():
+            heapq.heappush(ready, (-job.urgency, numbers[job]))
+        done.append(jobs[heapq.heappop(ready)[1]])
+        order.done(done[-1])
     program = _assemble([[[job]] for job in done], 1)
     return Program(program.code, np.array([[0, len(program.code), 0, 0, 1, 0]]), program.size)
 

@@ -19,31 +19,15 @@ from sparta_tune.ops import Problem
 from sparta_tune.ops.conv import Window
 from sparta_tune.ops.conv_chain import Stages, convolutions, parts
 
-from ..signature import Signature
-from ..spmm import block
+from ..product import blocks
+from ..signature import Call
 from . import direct, propagation
+from .chain_kernel import POOLING, SIGNATURE, VECTORS, build
 from .passes import Pass, Run
 from .planes import is_pointwise
 
 CLAMPS = {"": (-math.inf, math.inf), "relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
 """The activations that are arguments. Each other one is compiled in."""
-VECTORS = 4
-_POOLING = "pools taps_h taps_w padding_h padding_w dilation_h dilation_w"
-
-SIGNATURE = Signature(
-    *direct.ARGUMENTS,
-    "residual stride_w shared last_in last_out activation floor:real ceiling:real",
-    _POOLING,
-)
-"""A call convolves, or else it `pools` and takes only the window, the sizes and the scratch."""
-
-
-def build(lanes: int, members: int, strides: str, smooth: str, last_in: bool, last_out: bool) -> Any:
-    from . import chain_kernel
-
-    return chain_kernel.build(
-        lanes, members, [int(s) for s in strides.split()], smooth.split(), last_in, last_out
-    )
 
 
 class _Step(NamedTuple):
@@ -82,9 +66,9 @@ def _fastest(conv: Problem, band: int, device: Cpu) -> _Step | None:
         "band": band if Window.of(conv).taps == 1 else 4 * band,
     }
     tiles = [knobs | {"shared": False}]
-    padding, alike = block.least_padding(conv.mask, _members(device), 1)
-    if block.is_worth_trying(conv.mask, padding):
-        tiles.append(knobs | {"shared": True, "alike": alike})
+    padding, _ = blocks.least_padding(conv.mask, _members(device), 1)
+    if blocks.is_worth_trying(conv.mask, padding):
+        tiles.append(knobs | {"shared": True})
     steps = [
         _Step(conv, layout, direct.Direct("", layout["shared"]).work(conv, layout, device))
         for tile in tiles
@@ -102,7 +86,7 @@ def _chosen(problem: Problem, config: Config, device: Cpu) -> list[_Step]:
 class DirectChain(Family[Cpu]):
     name = "direct"
     op = "conv_chain"
-    layout_version = 2
+    layout_version = 3
 
     def configs(self, problem: Problem, device: Cpu) -> Iterable[Config]:
         if not all(map(direct.serves, convolutions(problem))):
@@ -130,7 +114,7 @@ class DirectChain(Family[Cpu]):
         strides = sorted({1, 2, *(window.across.stride for window in windows)})
         return tir_source(
             build,
-            lanes=device.lanes,
+            isa=device.isa.using(),
             members=_members(device),
             strides=" ".join(map(str, strides)),
             smooth=" ".join(_smooth(stages)),
@@ -166,16 +150,16 @@ class DirectChain(Family[Cpu]):
                 t for put, (kept, bias) in zip(packers, found, strict=True) for t in (put(kept), bias)
             )
 
-        return Plan(Run(chain, passes, 4 * worker_size, config["images"]), pack)
+        return Plan(Run(chain, passes, 4 * worker_size, config["images"]), pack, records=True)
 
 
 def _pooling(window: Window) -> dict[str, int]:
-    own = {name: int(value) for name, value in window.params(0, 0, False) if name in _POOLING.split()}
+    own = {name: int(value) for name, value in window.params(0, 0, False) if name in POOLING.split()}
     return own | {"pools": 1, "stride_h": window.down.stride, "stride_w": window.across.stride}
 
 
-def _bind(kernel: Any, fixed: dict[str, Any]) -> Callable[..., None]:
-    return SIGNATURE.bind(kernel, **dict.fromkeys(_POOLING.split(), 0) | fixed)
+def _bind(kernel: Any, fixed: dict[str, Any]) -> Call:
+    return SIGNATURE.bind(kernel, **dict.fromkeys(POOLING.split(), 0) | fixed)
 
 
 FAMILIES = [DirectChain()]

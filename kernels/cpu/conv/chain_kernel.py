@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-from tvm import tirx
+from sparta_tune.backends.cpu import InstructionSet
 
-from ..spmm.slices_kernel import Tile, accumulate, apart, together
+from ..signature import Signature
 from ..tir.activations import ACTIVATIONS
 from ..tir.builder import (
     Arguments,
@@ -20,14 +19,24 @@ from ..tir.builder import (
     let,
     loop,
     registers,
+    tirx,
     when,
     workers,
 )
 from ..tir.simd import hold, larger
 from ..tir.stealing import Queues
 from . import direct_kernel, planes_kernel
-from .chain import SIGNATURE, VECTORS
 from .planes_kernel import Planes, Region
+
+VECTORS = 4
+POOLING = "pools taps_h taps_w padding_h padding_w dilation_h dilation_w"
+
+SIGNATURE = Signature(
+    *direct_kernel.ARGUMENTS,
+    "residual stride_w shared last_in last_out activation floor:real ceiling:real",
+    POOLING,
+)
+"""A call convolves, or else it `pools` and takes only the window, the sizes and the scratch."""
 
 
 def _pool(given: Arguments, lanes: int, stride: int, worker: Expr, queues: Queues) -> None:
@@ -56,36 +65,34 @@ def _pool(given: Arguments, lanes: int, stride: int, worker: Expr, queues: Queue
         planes_kernel.masked_store(y, target, largest.load(0, lanes), given.out_width - v * lanes)
 
 
-def build(
-    lanes: int, members: int, strides: list[int], smooth: list[str], last_in: bool, last_out: bool
-) -> Any:
-    tile = Tile(lanes, VECTORS, members)
+def build(isa: InstructionSet, members: int, strides: str, smooth: str, last_in: bool, last_out: bool) -> Any:
+    tile, lanes, each_stride = (
+        direct_kernel.Tile(isa, VECTORS, members),
+        isa.lanes,
+        list(map(int, strides.split())),
+    )
     with function() as f:
         given = f.arguments(SIGNATURE)
 
         def stage(region: Region, planes: Planes) -> None:
-            for stride in strides:
+            for stride in each_stride:
                 with when(T.And(given.last_in == 0, given.stride_w == stride)):
                     planes_kernel.stage_planar(lanes, region, planes, given.stride_h, stride)
             if last_in:
                 with when(given.last_in != 0):
                     planes_kernel.stage_interleaved(lanes, region, planes, given.stride_h, given.stride_w)
 
-        each_apart = partial(accumulate, tile, multiply=apart)
-        shared = partial(accumulate, tile, multiply=partial(together, name="share"))
-
-        def add_products(*arguments: Any) -> list[str]:
-            with when(given.shared == 0):
-                blocks = each_apart(*arguments)
-            with when(given.shared != 0):
-                return blocks + shared(*arguments)
+        def add_products(*arguments: Any) -> None:
+            for shared in (False, True):
+                with when(given.shared == int(shared)):
+                    tile.multiply(given, shared, *arguments)
 
         def finish(value: Expr, read: Callable[[Array], Expr]) -> Expr:
             cell = registers(lanes, "value")
             cell.store(0, value)
             with when(given.residual != 0):
                 cell.store(0, cell.load(0, lanes) + read(*given.arrays("residual", "float32")))
-            for index, name in enumerate(smooth):
+            for index, name in enumerate(smooth.split()):
                 with when(given.activation == index):
                     cell.store(0, ACTIVATIONS[name](hold(cell.load(0, lanes))))
             value, ceiling = (
@@ -103,11 +110,11 @@ def build(
 
         tasks = T.Select(given.pools != 0, given.rows * given.outs, direct_kernel.tasks(given))
         queues = direct_kernel.share_out(given, let(tasks, "tasks"))
-        with workers(given.threads, llvm=direct_kernel.llvm(lanes)) as worker:
-            for stride in strides:
+        with workers(given.threads, llvm=tile.ir) as worker:
+            for stride in each_stride:
                 with when(T.And(given.pools != 0, given.stride_w == stride)):
                     _pool(given, lanes, stride, worker, queues)
             with when(given.pools == 0):
                 steps, last = (stage, add_products, unstage), (given.last_in, given.last_out)
-                blocks = direct_kernel.convolve(given, tile, worker, queues, steps, given.stride_w, last)
-    return direct_kernel.scheduled(f, blocks, lanes)
+                direct_kernel.convolve(given, tile, worker, queues, steps, given.stride_w, last)
+    return f.schedule()

@@ -1,6 +1,6 @@
 """Direct sparse convolution, with no im2col buffer: each kept weight multiplies a shifted run of its input.
 
-`planes.py` lays out the input. The weight is sliced as a linear layer's is (`../spmm/slices.py`), with a
+`planes.py` lays out the input. The weight is sliced as a linear layer's is (`../product`), with a
 column for each input channel and tap, and tiles of `depth` channels. `unstructured` is for scattered weights,
 and `block` for output channels that keep the same ones, as after pruning whole channels or filters.
 """
@@ -19,32 +19,18 @@ from sparta_tune.ops import Problem
 from sparta_tune.ops.conv import Window
 from sparta_tune.torch_internals import read_address
 
-from ..signature import Signature
-from ..spmm import block, slices
+from ..batched import DTYPES, whole_pages
+from ..product import blocks, slices
+from ..product.kinds import Product
+from ..tir.stealing import QUEUE_FLOATS
 from . import planes
+from .direct_kernel import SIGNATURE, build, kind_of
 
 _MOST_COLUMNS = 0xFFFF
 """In one tile: they are numbered in 16 bits."""
 _MOST_SCRATCH = 1 << 26
 """Floats for one thread."""
 _LARGEST_SIDE = 1 << 30
-
-ARGUMENTS = (
-    "x y bias scratch rows threads height width out_height out_width values",
-    f"{slices.LISTS} offsets:int32 {slices.TOUCHES}",
-    "corners:int64 phases stride_h band_rows band_columns pitch halo plane",
-    "sums_step zero_row ins outs depth chunks panel_size worker_size",
-)
-SIGNATURE = Signature(*ARGUMENTS)
-
-
-def build(lanes: int, vectors: int, members: int, shared: bool, stride: int, channels_last: bool) -> Any:
-    from ..spmm.slices_kernel import Tile, apart, together
-    from . import direct_kernel
-
-    return direct_kernel.build(
-        Tile(lanes, vectors, members), together if shared else apart, stride, channels_last
-    )
 
 
 def _bands(problem: Problem, config: Config, device: Cpu) -> planes.Bands:
@@ -62,7 +48,7 @@ def _chunks(problem: Problem, config: Config, cut: planes.Bands, device: Cpu) ->
 def serves(problem: Problem) -> bool:
     window, mask = Window.of(problem), problem.mask
     fits = window.taps <= _MOST_COLUMNS and mask.nnz <= slices.MOST_ENTRIES and 0 not in mask.shape
-    return fits and problem.dtype in slices.DTYPES and window.groups == 1
+    return fits and problem.dtype in DTYPES and window.groups == 1
 
 
 def layouts(problem: Problem, knobs: Config, device: Cpu) -> dict[Hashable, Config]:
@@ -100,43 +86,43 @@ def lay_out(
     window, mask, cut = Window.of(problem), problem.mask, _bands(problem, config, device)
     outs, ins, depth = mask.shape[0], mask.shape[1] // window.taps, config["depth"]
     bounds = slices.chunk_bounds(mask, _chunks(problem, config, cut, device), 16)
-    if shared:
-        sliced = block.by_blocks(mask, bounds, config | {"run": 1, "depth": depth * window.taps}, 1)
-    else:
-        sliced = slices.by_rows(mask, bounds, depth * window.taps, config["members"], 1)
+    product = Product.of(kind_of(shared), config["members"], mask, bounds, depth * window.taps, 1)
+    sliced = product.sliced
     # Within a tile, the planes go by phase and then by channel.
     places = (cut.phases * depth + np.arange(depth)[:, None]) * cut.plane + cut.shifts
     chunks, tiles, phases = len(bounds) - 1, -(-ins // depth), len(cut.corners)
-    zero_row = int(np.diff(bounds).max()) + 1
     panel_size = (1 if chunks == 1 else tiles) * phases * depth * cut.plane + 16
-    worker_size = slices.whole_pages(panel_size + cut.sums * (zero_row + 16) + slices.QUEUE_FLOATS)
-    fixed = dict(
-        **sliced.arguments,
-        **slices.first_touches(sliced, tiles, zero_row),
-        offsets=places.astype(np.int32).ravel()[sliced.offsets],
-        corners=cut.corners,
-        phases=phases,
-        stride_h=window.down.stride,
-        band_rows=cut.rows,
-        band_columns=cut.columns,
-        pitch=cut.pitch,
-        halo=cut.halo,
-        plane=cut.plane,
-        sums_step=cut.sums,
-        zero_row=zero_row,
-        ins=ins,
-        outs=outs,
-        depth=depth,
-        chunks=chunks,
-        panel_size=panel_size,
-        worker_size=worker_size,
-    )
+    worker_size = whole_pages(panel_size + cut.sums * (int(np.diff(bounds).max()) + 17) + QUEUE_FLOATS)
+    fixed = {
+        "bounds": bounds,
+        "lists": sliced.lists,
+        "starts": sliced.starts,
+        "targets": product.targets,
+        "dead_lists": product.dead_lists,
+        "dead": product.dead,
+        "offsets": places.astype(np.int32).ravel()[sliced.offsets],
+        "corners": cut.corners,
+        "phases": phases,
+        "stride_h": window.down.stride,
+        "band_rows": cut.rows,
+        "band_columns": cut.columns,
+        "pitch": cut.pitch,
+        "halo": cut.halo,
+        "plane": cut.plane,
+        "sums_step": cut.sums,
+        "ins": ins,
+        "outs": outs,
+        "depth": depth,
+        "chunks": chunks,
+        "panel_size": panel_size,
+        "worker_size": worker_size,
+    }
     return fixed, slices.packer(sliced.slots, sliced.size)
 
 
 class Direct(Family[Cpu]):
     op = "conv2d"
-    layout_version = 1
+    layout_version = 2
 
     def __init__(self, name: str, shared: bool) -> None:
         self.name, self._shared = name, shared
@@ -152,15 +138,15 @@ class Direct(Family[Cpu]):
         if not self._shared:
             return [{"vectors": 4, "members": 2}]
         tile: Config = {"vectors": 4 if device.registers >= 32 else 2, "members": 4}
-        padding, tile["alike"] = block.least_padding(problem.mask, tile["members"], 1)
-        return [tile] if block.is_worth_trying(problem.mask, padding) else []
+        padding, _ = blocks.least_padding(problem.mask, tile["members"], 1)
+        return [tile] if blocks.is_worth_trying(problem.mask, padding) else []
 
     def work(self, problem: Problem, config: Config, device: Cpu) -> Work:
         window, mask, cut = Window.of(problem), problem.mask, _bands(problem, config, device)
         outs, ins = mask.shape[0], mask.shape[1] // window.taps
         chunks, tiles = _chunks(problem, config, cut, device), -(-ins // config["depth"])
         shared = config["members"] if self._shared else 1
-        products = max(1, mask.nnz * (block.least_padding(mask, shared, 1)[0] if self._shared else 1))
+        products = max(1, mask.nnz * (blocks.least_padding(mask, shared, 1)[0] if self._shared else 1))
         tasks, vectors = problem.rows * cut.count * chunks, problem.rows * cut.vectors
         staged = ins * len(cut.corners) * cut.plane
 
@@ -188,7 +174,7 @@ class Direct(Family[Cpu]):
     def source(self, problem: Problem, config: Config, device: Cpu) -> Source:
         tile = {knob: config[knob] for knob in ("vectors", "members")}
         layout = {"stride": problem["stride_w"], "channels_last": problem["channels_last"]}
-        return tir_source(build, lanes=device.lanes, shared=self._shared, **tile, **layout)
+        return tir_source(build, isa=device.isa.using(), shared=self._shared, **tile, **layout)
 
     def plan(self, problem: Problem, config: Config, device: Cpu, kernel: Any) -> Plan:
         fixed, pack = lay_out(problem, config, device, self._shared)

@@ -11,20 +11,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparta_tune.backends.cpu import scratch
+from sparta_tune.backends.cpu import Launch, Scratch
 from sparta_tune.families import Empty
 from sparta_tune.ops.conv import Window
 from sparta_tune.ops.conv_chain import Stages
-from sparta_tune.torch_internals import read_address
 
-from ..spmm import slices
+from ..batched import whole_pages
+from ..signature import Call
 from . import direct
 
 
 class Pass(NamedTuple):
     """A call of the kernel."""
 
-    call: Callable[..., None]
+    call: Call
     window: Window
     is_flat: bool
     stage: int
@@ -38,9 +38,18 @@ class Run:
         self._ins, self._outs = chain.stages[0].ins, chain.stages[-1].outs
         self._sizes = functools.lru_cache(maxsize=16)(functools.partial(_sizes, passes))
 
-    def __call__(self, empty: Empty, packed: Sequence[Tensor], x: Tensor, residual: Tensor | None) -> Tensor:
+    def __call__(
+        self,
+        empty: Empty,
+        packed: Sequence[Tensor],
+        x: Tensor,
+        residual: Tensor | None,
+        launch: Callable[[Launch], None] = Launch.run,
+    ) -> Tensor:
         if x.dtype is not torch.float32:
-            return self(empty, packed, x.float(), None if residual is None else residual.float()).to(x.dtype)
+            return self(empty, packed, x.float(), None if residual is None else residual.float(), launch).to(
+                x.dtype
+            )
         rows, _, height, width = x.shape
         sizes, image, between = self._sizes(height, width)
         is_last = self._chain.last_out and not self._chain.stages[-1].pool
@@ -50,29 +59,26 @@ class Run:
             device=x.device,
         )
         threads, most = torch.get_num_threads(), min(rows, self._images)
-        own = scratch(self._worker_bytes * threads + 2 * between * most)
-        places = [own + self._worker_bytes * threads + turn * between * most for turn in range(2)]
-        last, in_bytes, out_bytes = len(sizes) - 1, 4 * self._ins * height * width, 4 * y.numel() // rows
+        size, last = self._worker_bytes * threads + 2 * between * most, len(sizes) - 1
+        places = [Scratch(size, self._worker_bytes * threads + turn * between * most) for turn in range(2)]
         for first in range(0, rows, most):
-            source = read_address(x) + first * in_bytes
-            added = 0 if residual is None else read_address(residual) + first * out_bytes
-            for index, (step, size) in enumerate(zip(self._passes, sizes, strict=True)):
-                target = y.data_ptr() + first * out_bytes if index == last else places[index % 2]
-                step.call(
-                    x=source,
-                    y=target,
-                    residual=added if index == last else 0,
-                    values=packed[2 * step.stage].data_ptr(),
-                    bias=packed[2 * step.stage + 1].data_ptr(),
-                    floor=step.clamp[0],
-                    ceiling=step.clamp[1],
-                    scratch=own,
-                    rows=min(most, rows - first),
-                    threads=threads,
-                    height=size[0],
-                    width=size[1],
-                    out_height=size[2],
-                    out_width=size[3],
+            source: Tensor | Scratch = x[first]
+            for index, (step, own) in enumerate(zip(self._passes, sizes, strict=True)):
+                target = y[first] if index == last else places[index % 2]
+                launch(
+                    step.call.launch(
+                        x=source,
+                        y=target,
+                        residual=residual[first] if index == last and residual is not None else 0,
+                        values=packed[2 * step.stage],
+                        bias=packed[2 * step.stage + 1],
+                        floor=step.clamp[0],
+                        ceiling=step.clamp[1],
+                        scratch=Scratch(size),
+                        rows=min(most, rows - first),
+                        threads=threads,
+                        **dict(zip(("height", "width", "out_height", "out_width"), own, strict=True)),
+                    )
                 )
                 source = target
         if is_last:
@@ -90,4 +96,4 @@ def _sizes(passes: list[Pass], height: int, width: int) -> tuple[list[tuple[int,
         sizes.append((1, height * width) * 2 if step.is_flat else (height, width, *image))
         height, width = image
         needs.append(step.channels * height * width)
-    return sizes, (height, width), 4 * slices.whole_pages(max(needs[:-1], default=0))
+    return sizes, (height, width), 4 * whole_pages(max(needs[:-1], default=0))

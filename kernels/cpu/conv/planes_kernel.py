@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tvm import tirx
-
-from ..tir.builder import Array, Expr, T, broadcast, ceildiv, let, loop, registers, when
+from ..tir.builder import Array, Expr, T, broadcast, ceildiv, let, loop, registers, tirx, when
 from ..tir.vectors import shuffle, transpose
 
 _CHANNELS_AHEAD = 4

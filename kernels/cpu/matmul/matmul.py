@@ -24,26 +24,13 @@ from sparta_tune.ops.matmul import matmul_sizes
 
 from .. import batched
 from ..batched import round_up
-from ..signature import Signature
-from .packing import Panels, operand, workspace
+from .matmul_kernel import SIGNATURE, build
+from .packing import Panels, workspace
 
 _STRIP = 32
 _AHEAD = 8
 _ROW_COST = 4
 """Steps that take as long as storing a row."""
-
-SIGNATURE = Signature(
-    "sparse ordered sparse_items out scratch batch threads",
-    "shares:int32 starts:int64 columns:int32 sources:int32",
-    "parts slots item_size height total_width transposed",
-    operand("dense"),
-)
-
-
-def build(lanes: int, members: int, vectors: int, ahead: int) -> Any:
-    from . import matmul_kernel
-
-    return matmul_kernel.build(lanes, members, vectors, _STRIP, ahead)
 
 
 @functools.lru_cache(maxsize=16)
@@ -106,7 +93,9 @@ class _Matmul(Family[Cpu]):
 
     def source(self, problem: Problem, config: Config, device: Cpu) -> Source:
         members, ahead = config.get("members", 1), _AHEAD if config.get("prefetch") else 0
-        return tir_source(build, lanes=device.lanes, members=members, vectors=config["vectors"], ahead=ahead)
+        return tir_source(
+            build, lanes=device.lanes, members=members, vectors=config["vectors"], strip=_STRIP, ahead=ahead
+        )
 
     def plan(self, problem: Problem, config: Config, device: Cpu, kernel: Any) -> Plan:
         height, depth, width = matmul_sizes(problem)

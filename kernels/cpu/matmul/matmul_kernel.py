@@ -6,12 +6,19 @@ be transposed or cut short.
 
 from typing import Any
 
+from ..signature import Signature
 from ..tir.builder import Array, Expr, T, ceildiv, function, integer, let, loop, otherwise, when, workers
 from ..tir.products import Products, share, split
 from ..tir.simd import LINE, copy
 from ..tir.vectors import transpose
-from .matmul import SIGNATURE
-from .packing_kernel import operand
+from .packing_kernel import operand, operand_arguments
+
+SIGNATURE = Signature(
+    "sparse ordered sparse_items out scratch batch threads",
+    "shares:int32 starts:int64 columns:int32 sources:int32",
+    "parts slots item_size height total_width transposed",
+    operand_arguments("dense"),
+)
 
 
 def build(lanes: int, members: int, vectors: int, strip: int, ahead: int) -> Any:

@@ -9,7 +9,6 @@ from sparta_tune.backends.cpu import scratch
 
 from ..batched import round_up
 
-OPERAND_PARTS = ("address", "packed", "items", "rows", "columns", "width", "transposed")
 _LARGEST_SCRATCH = 1 << 26
 
 
@@ -28,7 +27,7 @@ class Panels:
         return tensor.shape[0] * self.rows * round_up(self.columns, self.width) if self.packed else 0
 
     def arguments(self, name: str) -> dict[str, int]:
-        """Those of `operand(name)` that are the same in every call."""
+        """Those of `operand_arguments(name)` that are the same in every call."""
         sizes = {
             "rows": self.rows,
             "columns": self.columns,
@@ -36,11 +35,6 @@ class Panels:
             "transposed": self.transposed,
         }
         return {f"{name}_{part}": size for part, size in sizes.items()}
-
-
-def operand(name: str) -> str:
-    """An operand's arguments, for a `Signature`. `packed` is the address of room to pack it in, or 0."""
-    return " ".join(f"{name}_{part}" for part in OPERAND_PARTS)
 
 
 def workspace(*sizes: int) -> tuple[list[int], Tensor | None]:

@@ -4,7 +4,14 @@ from ..tir.builder import Arguments, Array, Expr, Function, T, ceildiv, let, loo
 from ..tir.products import share, split
 from ..tir.simd import clear, copy, first_lanes
 from ..tir.vectors import transpose
-from .packing import OPERAND_PARTS
+
+OPERAND_PARTS = ("address", "packed", "items", "rows", "columns", "width", "transposed")
+
+
+def operand_arguments(name: str) -> str:
+    """An operand's arguments, for a `Signature`. `packed` is the address of room to pack it in, or 0."""
+    return " ".join(f"{name}_{part}" for part in OPERAND_PARTS)
+
 
 _ROWS_PER_TASK = 512
 

@@ -23,35 +23,11 @@ from sparta_tune.ops import Problem
 from .. import batched
 from ..batched import offsets_of, round_up, segments
 from ..signature import Signature
-from .packing import Panels, operand, workspace
+from . import sddmm_kernel
+from .packing import Panels, workspace
+from .sddmm_kernel import DOTS, TILES
 
 _LEAST_TILE_FILL = 0.08
-
-DOTS = Signature(
-    "out zeros batch threads",
-    "shares:int32 rows:int32 columns:int32 targets:int32 parts item_size",
-    operand("a"),
-    operand("b"),
-)
-TILES = Signature(
-    "out zeros batch threads",
-    "shares:int32 tops:int32 panels:int32 starts:int64 places:uint16 targets:int32",
-    "parts item_size height depth",
-    operand("a"),
-    operand("b"),
-)
-
-
-def build_dots(lanes: int, members: int) -> Any:
-    from . import sddmm_kernel
-
-    return sddmm_kernel.dots(lanes, members)
-
-
-def build_tiles(lanes: int, members: int, vectors: int) -> Any:
-    from . import sddmm_kernel
-
-    return sddmm_kernel.tiles(lanes, members, vectors)
 
 
 @functools.lru_cache(maxsize=32)
@@ -141,7 +117,7 @@ class Unstructured(Family[Cpu]):
         )
 
     def source(self, problem: Problem, config: Config, device: Cpu) -> Source:
-        return tir_source(build_dots, lanes=device.lanes, members=config["members"])
+        return tir_source(sddmm_kernel.dots, lanes=device.lanes, members=config["members"])
 
     def plan(self, problem: Problem, config: Config, device: Cpu, kernel: Any) -> Plan:
         mask, members, depth = problem.mask, config["members"], problem["depth"]
@@ -198,7 +174,7 @@ class Block(Family[Cpu]):
 
     def source(self, problem: Problem, config: Config, device: Cpu) -> Source:
         return tir_source(
-            build_tiles, lanes=device.lanes, members=config["members"], vectors=config["vectors"]
+            sddmm_kernel.tiles, lanes=device.lanes, members=config["members"], vectors=config["vectors"]
         )
 
     def plan(self, problem: Problem, config: Config, device: Cpu, kernel: Any) -> Plan:

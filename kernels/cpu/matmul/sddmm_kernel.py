@@ -2,11 +2,25 @@
 
 from typing import Any
 
+from ..signature import Signature
 from ..tir.builder import Expr, Function, T, function, let, loop, registers, when, workers
 from ..tir.products import Products, offsets, share, split
 from ..tir.simd import clear, lane
-from .packing_kernel import operand
-from .sddmm import DOTS, TILES
+from .packing_kernel import operand, operand_arguments
+
+DOTS = Signature(
+    "out zeros batch threads",
+    "shares:int32 rows:int32 columns:int32 targets:int32 parts item_size",
+    operand_arguments("a"),
+    operand_arguments("b"),
+)
+TILES = Signature(
+    "out zeros batch threads",
+    "shares:int32 tops:int32 panels:int32 starts:int64 places:uint16 targets:int32",
+    "parts item_size height depth",
+    operand_arguments("a"),
+    operand_arguments("b"),
+)
 
 
 def _zeros(f: Function, out: Expr, count: Expr, threads: Expr) -> None:

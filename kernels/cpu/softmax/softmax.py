@@ -21,7 +21,7 @@ from sparta_tune.masks import Mask
 from sparta_tune.ops import Problem
 
 from ..batched import LEAST_FILL, item_shape, round_up, segments, serves, shares
-from ..signature import Signature
+from .softmax_kernel import build, signature
 
 _BLOCKS = (4, 16, 32)
 _CHUNKS = (512, 2048)
@@ -29,22 +29,6 @@ _CHUNKS = (512, 2048)
 _ZEROS_PER_ENTRY = 16
 """Zeros that take as long to write as one kept entry takes to compute."""
 _ROW_COST = 16
-
-
-def signature(gradient: bool) -> Signature:
-    """`x` is the input, or for the gradient the softmax's output."""
-    return Signature(
-        "grad x" if gradient else "x",
-        "out scale:real scratch batch threads",
-        "shares:int32 bounds:int32 starts:int64 places:int32 bits:uint32",
-        "parts columns item_size buffer_size",
-    )
-
-
-def build(lanes: int, width: int, gradient: bool, dtype: str) -> Any:
-    from . import softmax_kernel
-
-    return softmax_kernel.build(lanes, width, gradient, dtype)
 
 
 @functools.lru_cache(maxsize=16)

@@ -8,10 +8,21 @@ operands, which are only copied; 1 for single entries; more for blocks, with a b
 import math
 from typing import Any
 
+from ..signature import Signature
 from ..tir.builder import Array, Expr, T, broadcast, ceildiv, function, let, loop, when, workers
 from ..tir.products import share, split
 from ..tir.simd import LOG2_E, add, clear, copy, exponentials, fold, prefetch, where_set
-from .softmax import signature
+
+
+def signature(gradient: bool) -> Signature:
+    """`x` is the input, or for the gradient the softmax's output."""
+    return Signature(
+        "grad x" if gradient else "x",
+        "out scale:real scratch batch threads",
+        "shares:int32 bounds:int32 starts:int64 places:int32 bits:uint32",
+        "parts columns item_size buffer_size",
+    )
+
 
 _MOST_PREFETCHED = 1 << 14
 

@@ -26,32 +26,18 @@ from sparta_tune.families import Config, Family, Plan
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Operands, Problem
 
-from ..batched import offsets_of, round_up
+from ..batched import offsets_of, round_up, whole_pages
 from ..engines import PIECE, STATE_BYTES, Blocks, engine_source, engines, rate
-from ..signature import Signature
-from . import slices
+from ..product import slices
+from ..tir.stealing import QUEUE_FLOATS
+from .bfloat16_kernel import DEPTHS, SIGNATURE, build
+from .call import spmm_run
 
-_DEPTHS = {"amx": 32, "avx512": 2}
 _MOST_PADDING = {"amx": 32, "avx512": 8}
 """Products per kept weight, past which float32 kernels always win. A tiny mask is tried all the same."""
 _MOST_COLUMNS, _LARGEST_WEIGHT = 1 << 17, 1 << 30
 _MOST_CELLS = 4096
 """Entries of the weight for each kept one. Blocks are counted in a dense table, which must stay small."""
-
-SIGNATURE = Signature(
-    slices.CALL,
-    "bounds:int32 starts:int32 offsets:int32 lists:int32",
-    "fills:int64 fill_picks:int8 spreads:int64 spread_picks:int8",
-    "ins outs fill_count strip_bytes panel_strips chunks worker_size",
-)
-"""`bounds` has each chunk's first group, `starts` each group's first block and `lists` its first spread.
-`offsets` has the byte in a strip where each block's columns start."""
-
-
-def build(engine: str, width: int, native: bool, dtype: str) -> Any:
-    from . import bfloat16_kernel
-
-    return bfloat16_kernel.build(Blocks(engine, width, _DEPTHS[engine]), native, dtype)
 
 
 @functools.lru_cache(maxsize=8)
@@ -92,11 +78,11 @@ def _count(mask: Mask, width: int, depth: int, live_rows: bool, live_columns: bo
 
 
 def _blocks(config: Config) -> Blocks:
-    return Blocks(config["engine"], config["width"], _DEPTHS[config["engine"]])
+    return Blocks(config["engine"], config["width"], DEPTHS[config["engine"]])
 
 
 def _cut(config: Config) -> tuple[int, int, bool, bool]:
-    return config["width"], _DEPTHS[config["engine"]], config["live_rows"], config["live_columns"]
+    return config["width"], DEPTHS[config["engine"]], config["live_rows"], config["live_columns"]
 
 
 def _best_cut(mask: Mask, width: int, depth: int) -> tuple[int, bool, bool]:
@@ -161,20 +147,17 @@ def _packer(mask: Mask, config: Config, occupied: np.ndarray) -> Callable[[Tenso
     return slices.packer(slots + np.repeat(2 * member, lengths), int(size), torch.bfloat16)
 
 
-class Bfloat16Spmm(Family[Cpu]):
+class BlockBfloat16(Family[Cpu]):
     """It rounds the weight and x, but neither the bias nor a wider result."""
 
+    name = "block_bfloat16"
     op = "spmm"
     precision = "bfloat16"
+    layout_version = 1
 
     def reference(self, problem: Problem, config: Config, operands: Operands) -> tuple[Tensor, ...]:
         values, x, bias = operands
         return super().reference(problem, config, (values.bfloat16(), x.bfloat16(), bias))
-
-
-class BlockBfloat16(Bfloat16Spmm):
-    name = "block_bfloat16"
-    layout_version = 1
 
     def configs(self, problem: Problem, device: Cpu) -> Iterable[Config]:
         mask = problem.mask
@@ -184,8 +167,8 @@ class BlockBfloat16(Bfloat16Spmm):
         for engine in engines(problem, device):
             wider = math.inf
             for width in (32, 16):
-                count, rows, columns = _best_cut(mask, width, _DEPTHS[engine])
-                products = count * width * _DEPTHS[engine]
+                count, rows, columns = _best_cut(mask, width, DEPTHS[engine])
+                products = count * width * DEPTHS[engine]
                 # Narrow blocks are slower, so they must save some of the work.
                 if products < 0.9 * wider and products <= _MOST_PADDING[engine] * max(mask.nnz, 1024):
                     cut = {"engine": engine, "width": width, "live_rows": rows, "live_columns": columns}
@@ -195,7 +178,7 @@ class BlockBfloat16(Bfloat16Spmm):
     def work(self, problem: Problem, config: Config, device: Cpu) -> Work:
         mask, engine, width = problem.mask, config["engine"], config["width"]
         (outs, ins), height = mask.shape, _blocks(config).height
-        products = _count(mask, *_cut(config)) * width * _DEPTHS[engine]
+        products = _count(mask, *_cut(config)) * width * DEPTHS[engine]
         groups = -(-len(_kept(mask, 0, config["live_rows"])) // width)
         # AMX multiplies whole strips. On vectors, fewer than four rows wait for each other's latency.
         rows = round_up(problem.rows, height) if engine == "amx" else max(3, problem.rows)
@@ -235,8 +218,8 @@ class BlockBfloat16(Bfloat16Spmm):
         chunks = -(-groups // config["chunk"])
         bounds = np.unique(np.searchsorted(costs, np.arange(chunks + 1) * costs[-1] // chunks))
         strip_bytes, strips = 2 * height * PIECE * (int(fills.table[-1, 1]) + 1), config["panel"] // height
-        worker_size = slices.whole_pages(
-            (STATE_BYTES + strips * strip_bytes) // 4 + 2 * height * width + slices.QUEUE_FLOATS
+        worker_size = whole_pages(
+            (STATE_BYTES + strips * strip_bytes) // 4 + 2 * height * width + QUEUE_FLOATS
         )
         call = SIGNATURE.bind(
             kernel,
@@ -256,7 +239,7 @@ class BlockBfloat16(Bfloat16Spmm):
             chunks=len(bounds) - 1,
             worker_size=worker_size,
         )
-        run = slices.spmm_run(problem, call, worker_size)
+        run = spmm_run(problem, call, worker_size)
         return Plan(run, _packer(mask, config, occupied), any_rank=True)
 
 

@@ -7,6 +7,8 @@ next group is multiplied.
 from typing import Any
 
 from ..engines import PIECE, STATE_BYTES, Blocks
+from ..product.strips_kernel import Chores, Steps, multiplier
+from ..signature import Signature
 from ..tir import pieces
 from ..tir.builder import (
     Arguments,
@@ -25,9 +27,18 @@ from ..tir.builder import (
 )
 from ..tir.pieces import ITEM_BYTES, LANES, ROW_BYTES
 from ..tir.products import split
-from ..tir.stealing import STEALING_IR, Queues
-from ..tir.strips import Chores, Steps, multiplier
-from .bfloat16 import SIGNATURE
+from ..tir.stealing import QUEUE_FLOATS, STEALING_IR, Queues
+from .call import CALL
+
+DEPTHS = {"amx": 32, "avx512": 2}
+SIGNATURE = Signature(
+    CALL,
+    "bounds:int32 starts:int32 offsets:int32 lists:int32",
+    "fills:int64 fill_picks:int8 spreads:int64 spread_picks:int8",
+    "ins outs fill_count strip_bytes panel_strips chunks worker_size",
+)
+"""`bounds` has each chunk's first group, `starts` each group's first block and `lists` its first spread.
+`offsets` has the byte in a strip where each block's columns start."""
 
 _PIECES_AHEAD = 2
 """How far along each row of y to prefetch. A strip has more rows than the hardware follows."""
@@ -93,22 +104,23 @@ class _Outbox:
                 Function.array(at, "uint8").prefetch(_PIECES_AHEAD * PIECE * size + line)
 
 
-def build(blocks: Blocks, native: bool, dtype: str) -> Any:
-    engine, height, block_bytes = multiplier(blocks, native), blocks.height, 2 * blocks.width * blocks.depth
+def build(engine: str, width: int, native: bool, dtype: str) -> Any:
+    blocks = Blocks(engine, width, DEPTHS[engine])
+    unit, height, block_bytes = multiplier(blocks, native), blocks.height, 2 * blocks.width * blocks.depth
     with function() as f:
         given = f.arguments(SIGNATURE)
         threads, worker_bytes = given.threads, given.worker_size * 4
         strips = let(ceildiv(given.rows, height), "strips")
         panels = let(ceildiv(strips, given.panel_strips), "panels")
-        queues = Queues(given.scratch + worker_bytes - Queues.FLOATS * 4, worker_bytes, threads)
+        queues = Queues(given.scratch + worker_bytes - QUEUE_FLOATS * 4, worker_bytes, threads)
         queues.fill(lambda worker: T.truncdiv(panels * given.chunks * worker, threads))
-        with workers(threads, llvm=STEALING_IR + engine.ir(dtype)) as worker:
+        with workers(threads, llvm=STEALING_IR + unit.ir(dtype)) as worker:
             bounds, starts, offsets = given.arrays("bounds starts offsets")
             own = let(given.scratch + worker * worker_bytes, "own")
             outbox = _Outbox(given, blocks, dtype, own + STATE_BYTES)
             held = registers(1, "held", "int64")
             held[0] = integer(-1)
-            with engine.thread(own), queues.tasks(worker) as task:
+            with unit.thread(own), queues.tasks(worker) as task:
                 panel, chunk = split(task, given.chunks)
                 first, end = (let(T.truncdiv(strips * i, panels)) for i in (panel, panel + 1))
                 with loop(first, end, "strip") as number:
@@ -123,7 +135,7 @@ def build(blocks: Blocks, native: bool, dtype: str) -> Any:
 
                     with loop(let(bounds[chunk]), let(bounds[chunk + 1]), "group") as group:
                         steps = Steps(let(starts[group]), let(starts[group + 1]), addresses)
-                        engine.multiply(steps, count, outbox.free, outbox.chores())
+                        unit.multiply(steps, count, outbox.free, outbox.chores())
                         outbox.post(group, top, count)
                 held[0] = panel
             outbox.chores().do_all()

@@ -13,14 +13,18 @@ import numpy as np
 import scipy.sparse
 
 from sparta_tune.backends import Source, Work
-from sparta_tune.backends.cpu import Cpu, tir_source
+from sparta_tune.backends.cpu import Cpu, InstructionSet, tir_source
 from sparta_tune.families import Config, Family, Plan
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Problem
 
-from ..batched import offsets_of
+from .. import tir
+from ..batched import DTYPES, dtype_name, offsets_of, whole_pages
+from ..product import blocks, slices
 from ..signature import Signature
-from . import block, slices
+from ..tir import T, let, loop
+from ..tir.vectors import expand
+from .call import CALL, spmm_run
 
 _MOST_ROWS, _TALLEST = 16, 8
 _LEAST_KEPT = 1.8
@@ -28,7 +32,7 @@ _LEAST_KEPT = 1.8
 _AHEAD = 1024
 """How many values ahead the weight is prefetched."""
 _SIGNATURE = Signature(
-    slices.CALL, "bounds:int32 starts:int32 firsts:int32 entries:uint16", "ins outs chunks worker_size"
+    CALL, "bounds:int32 starts:int32 firsts:int32 entries:uint16", "ins outs chunks worker_size"
 )
 
 
@@ -37,16 +41,12 @@ def _ways(height: int) -> int:
     return min(4, _TALLEST // height)
 
 
-def build(lanes: int, height: int, dtype: str) -> Any:
-    from .. import tir
-    from ..tir import T, let, loop
-    from ..tir.vectors import expand, expand_ir
-
-    ways = _ways(height)
+def build(isa: InstructionSet, height: int, dtype: str) -> Any:
+    ways, lanes = _ways(height), isa.lanes
     with tir.function() as f:
         given = f.arguments(_SIGNATURE)
         rows, threads, ins, outs, chunks = given.rows, given.threads, given.ins, given.outs, given.chunks
-        with tir.workers(threads, llvm=expand_ir(lanes)) as worker:
+        with tir.workers(threads, llvm=isa.ir("expand")) as worker:
             has_bias = given.bias != 0
             x, y, bias, values = given.arrays("x y bias values", dtype)
             bounds, starts, firsts, entries = given.arrays("bounds starts firsts entries")
@@ -122,7 +122,7 @@ def by_bitmaps(mask: Mask, lanes: int, ways: int) -> tuple[np.ndarray, np.ndarra
 
 
 def _kept_per_vector(mask: Mask, lanes: int) -> float:
-    return 1 / max(1 / lanes, block.blocks_per_entry(mask, lanes))
+    return 1 / max(1 / lanes, blocks.blocks_per_entry(mask, lanes))
 
 
 class Bitmap(Family[Cpu]):
@@ -132,7 +132,7 @@ class Bitmap(Family[Cpu]):
 
     def configs(self, problem: Problem, device: Cpu) -> Iterable[Config]:
         mask = problem.mask
-        if problem.rows > _MOST_ROWS or problem.dtype not in slices.DTYPES or mask.shape[1] > 1 << 16:
+        if problem.rows > _MOST_ROWS or problem.dtype not in DTYPES or mask.shape[1] > 1 << 16:
             return []
         if not 0 < mask.nnz <= slices.MOST_ENTRIES or _kept_per_vector(mask, device.lanes) < _LEAST_KEPT:
             return []
@@ -150,9 +150,7 @@ class Bitmap(Family[Cpu]):
         )
 
     def source(self, problem: Problem, config: Config, device: Cpu) -> Source:
-        return tir_source(
-            build, lanes=device.lanes, height=config["height"], dtype=slices.dtype_name(problem)
-        )
+        return tir_source(build, isa=device.isa.using(), height=config["height"], dtype=dtype_name(problem))
 
     def plan_key(self, problem: Problem, config: Config, device: Cpu) -> None:
         return None
@@ -162,7 +160,7 @@ class Bitmap(Family[Cpu]):
         starts, entries, slots = by_bitmaps(mask, lanes, _ways(config["height"]))
         chunks, work = 4 * device.threads, starts + np.arange(len(starts))
         bounds = np.searchsorted(work, np.arange(chunks + 1) * work[-1] // chunks)
-        worker_size = slices.whole_pages(ins * config["height"])
+        worker_size = whole_pages(ins * config["height"])
         call = _SIGNATURE.bind(
             kernel,
             bounds=bounds,
@@ -174,7 +172,7 @@ class Bitmap(Family[Cpu]):
             chunks=chunks,
             worker_size=worker_size,
         )
-        run = slices.spmm_run(problem, call, worker_size)
+        run = spmm_run(problem, call, worker_size)
         # The last vector is loaded whole.
         return Plan(run, slices.packer(slots, mask.nnz + lanes, problem.dtype), any_rank=True)
 

@@ -15,20 +15,23 @@ from sparta_tune.backends.cpu import Cpu, tir_source
 from sparta_tune.families import Config, Family, Plan
 from sparta_tune.ops import Problem
 
+from .. import tir
+from ..batched import DTYPES, dtype_name, whole_pages
+from ..product import slices
 from ..signature import Signature
-from . import slices
+from ..tir import T, let, loop
+from ..tir.vectors import gather, gather_ir, vector_of
+from .call import CALL, spmm_run
 
 _MOST_ROWS = 4
 _AHEAD = 512
 """How many entries ahead the weight is prefetched."""
-_SIGNATURE = Signature(slices.CALL, slices.LISTS, "columns:uint16 ins outs chunks worker_size")
+_SIGNATURE = Signature(
+    CALL, "bounds:int32 lists:int32 starts:int32 targets:uint16", "columns:uint16 ins outs chunks worker_size"
+)
 
 
 def build(lanes: int, gathers: bool, dtype: str) -> Any:
-    from .. import tir
-    from ..tir import T, let, loop
-    from ..tir.vectors import gather, gather_ir, vector_of
-
     with tir.function() as f:
         given = f.arguments(_SIGNATURE)
         rows, threads, ins, outs, chunks = given.rows, given.threads, given.ins, given.outs, given.chunks
@@ -90,12 +93,7 @@ class FewRows(Family[Cpu]):
 
     def configs(self, problem: Problem, device: Cpu) -> Iterable[Config]:
         outs, ins = problem.mask.shape
-        if (
-            problem.rows > _MOST_ROWS
-            or problem.dtype not in slices.DTYPES
-            or not outs
-            or not 0 < ins <= 1 << 16
-        ):
+        if problem.rows > _MOST_ROWS or problem.dtype not in DTYPES or not outs or not 0 < ins <= 1 << 16:
             return []
         ways = [{"lanes": lanes, "gathers": False} for lanes in (4, 8) if lanes <= device.lanes]
         ways += [{"lanes": device.lanes, "gathers": True}] if device.lanes > 4 else []
@@ -114,9 +112,7 @@ class FewRows(Family[Cpu]):
         )
 
     def source(self, problem: Problem, config: Config, device: Cpu) -> Source:
-        return tir_source(
-            build, lanes=config["lanes"], gathers=config["gathers"], dtype=slices.dtype_name(problem)
-        )
+        return tir_source(build, lanes=config["lanes"], gathers=config["gathers"], dtype=dtype_name(problem))
 
     def plan_key(self, problem: Problem, config: Config, device: Cpu) -> None:
         return None
@@ -125,10 +121,13 @@ class FewRows(Family[Cpu]):
         outs, ins = problem.mask.shape
         bounds = slices.chunk_bounds(problem.mask, _chunks(problem, config, device), 16)
         layout = slices.by_rows(problem.mask, bounds, ins, config["lanes"], stride=1)
-        worker_size = slices.whole_pages(ins + int(np.diff(bounds).max()) + 1)
+        worker_size = whole_pages(ins + int(np.diff(bounds).max()) + 1)
         call = _SIGNATURE.bind(
             kernel,
-            **layout.arguments,
+            bounds=bounds,
+            lists=layout.lists,
+            starts=layout.starts,
+            targets=layout.targets,
             columns=layout.offsets,
             ins=ins,
             outs=outs,
@@ -136,7 +135,7 @@ class FewRows(Family[Cpu]):
             worker_size=worker_size,
         )
         pack = slices.packer(layout.slots, layout.size, problem.dtype)
-        return Plan(slices.spmm_run(problem, call, worker_size), pack, any_rank=True)
+        return Plan(spmm_run(problem, call, worker_size), pack, any_rank=True)
 
 
 FAMILIES = [FewRows()]

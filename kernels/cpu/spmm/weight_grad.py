@@ -17,9 +17,13 @@ from sparta_tune.backends.cpu import Cpu, scratch, tir_source
 from sparta_tune.families import Config, Empty, Family, Plan
 from sparta_tune.ops import Problem
 
-from ..batched import offsets_of, segments
+from ..batched import DTYPES, dtype_name, offsets_of, segments, whole_pages
+from ..product import slices
 from ..signature import Signature
-from . import slices
+from ..tir import T, broadcast, ceildiv, function, let, loop, workers
+from ..tir.products import Products, share, split
+from ..tir.simd import clear
+from ..tir.transposes import to_panel
 
 _LINE = 16
 """Floats in a cache line: the unit of the 16-bit offsets into the panel."""
@@ -33,11 +37,6 @@ _SIGNATURE = Signature(
 
 
 def build(lanes: int, members: int, dtype: str) -> Any:
-    from ..tir import T, broadcast, ceildiv, function, let, loop, workers
-    from ..tir.products import Products, share, split
-    from ..tir.simd import clear
-    from ..tir.transposes import to_panel
-
     products = Products(lanes)
     with function() as f:
         given = f.arguments(_SIGNATURE)
@@ -103,7 +102,7 @@ class Dots(Family[Cpu]):
 
     def configs(self, problem: Problem, device: Cpu) -> Iterable[Config]:
         ins = problem.mask.shape[1]
-        if problem.dtype not in slices.DTYPES or not 0 < problem.mask.nnz <= slices.MOST_ENTRIES:
+        if problem.dtype not in DTYPES or not 0 < problem.mask.nnz <= slices.MOST_ENTRIES:
             return
         for height in sorted({min(h, -(-problem.rows // 16) * 16) for h in (128, 256, 512)}):
             fitting = [max(16, min(device.l2 // part, 1 << 20) // (4 * height)) for part in (8, 4, 2)]
@@ -129,9 +128,7 @@ class Dots(Family[Cpu]):
         )
 
     def source(self, problem: Problem, config: Config, device: Cpu) -> Source:
-        return tir_source(
-            build, lanes=device.lanes, members=config["members"], dtype=slices.dtype_name(problem)
-        )
+        return tir_source(build, lanes=device.lanes, members=config["members"], dtype=dtype_name(problem))
 
     def plan(self, problem: Problem, config: Config, device: Cpu, kernel: Any) -> Plan:
         mask, members, span, height = problem.mask, config["members"], config["span"], config["height"]
@@ -151,7 +148,7 @@ class Dots(Family[Cpu]):
         strip, owners = np.divmod(row - bounds[chunk], _STRIP)
         task = mask.indices[firsts] // span * chunks + chunk
         lists = offsets_of(np.bincount(task * strips + strip, minlength=-(-ins // span) * chunks * strips))
-        size = slices.whole_pages((_STRIP + span) * (height + _LINE) + int(np.bincount(task).max()) * members)
+        size = whole_pages((_STRIP + span) * (height + _LINE) + int(np.bincount(task).max()) * members)
         call = _SIGNATURE.bind(
             kernel,
             bounds=bounds,

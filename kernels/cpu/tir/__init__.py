@@ -1,4 +1,4 @@
-"""Pieces of TensorIR that the CPU families share. Importing this package imports TVM.
+"""Pieces of TensorIR that the CPU families share.
 
 A family's `build` function emits its kernel inside `with function() as f`, names the blocks that it wants
 to schedule, and returns `f.schedule()` after scheduling them. Integers are int64, and values are float32

@@ -1,17 +1,27 @@
 """A thin layer over TVM's IR builder: arguments, flat arrays, loops and blocks."""
 
+import importlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import tvm
-from tvm import tirx
-from tvm.script.ir_builder import IRBuilder
-from tvm.tirx.script import builder as T
-
 from ..signature import REAL, Signature
 
+
+class _Lazy:
+    """A module of TVM's. A serving process reads kernels' signatures, and must not load the compiler."""
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(importlib.import_module(self._module), name)
+
+
+tvm, tirx, T, _ir = map(_Lazy, ["tvm", "tvm.tirx", "tvm.tirx.script.builder", "tvm.script.ir_builder"])
 Expr = Any
 
 _UNBOUNDED = 1 << 40
@@ -28,7 +38,7 @@ def ceildiv(a: Expr, b: Expr) -> Expr:
 
 def let(value: Expr, name: str = "v") -> Expr:
     """Evaluate once, here. An expression that reads memory is otherwise read again at each use."""
-    return IRBuilder.name(name, T.Bind(value))
+    return _ir.IRBuilder.name(name, T.Bind(value))
 
 
 def broadcast(value: Expr, lanes: int) -> Expr:
@@ -117,19 +127,12 @@ class Arguments:
 class Function:
     """The kernel being built. Its arguments are passed in the order in which they are declared."""
 
-    def __init__(self, builder: IRBuilder) -> None:
+    def __init__(self, builder: Any) -> None:
         self._builder = builder
 
     def arguments(self, signature: Signature) -> Arguments:
         """Declare all the arguments. The plan calls the kernel through the same `signature`."""
         return Arguments(signature)
-
-    def integers(self, names: str) -> list[Expr]:
-        """Declare int64 arguments. An address is one too: `array` makes it an `Array`."""
-        return [T.arg(name, tirx.Var(name, "int64")) for name in names.split()]
-
-    def real(self, name: str) -> Expr:
-        return T.arg(name, tirx.Var(name, "float32"))
 
     @staticmethod
     def array(address: Expr, dtype: str, name: str = "") -> Array:
@@ -139,7 +142,7 @@ class Function:
         pointer = T.handle(held)
         T.Bind(T.reinterpret(pointer.ty, address), var=pointer)
         buffer = T.decl_buffer((integer(_UNBOUNDED),), held, data=pointer, align=tvm.DataType(held).bits // 8)
-        return Array(IRBuilder.name(name, buffer), dtype)
+        return Array(_ir.IRBuilder.name(name, buffer), dtype)
 
     def schedule(self) -> Any:
         """A schedule of the finished function."""
@@ -148,7 +151,7 @@ class Function:
 
 @contextmanager
 def function() -> Iterator[Function]:
-    with IRBuilder() as builder, T.prim_func(s_tir=True):
+    with _ir.IRBuilder() as builder, T.prim_func(s_tir=True):
         T.func_name("kernel")
         yield Function(builder)
 
@@ -160,7 +163,7 @@ def workers(count: Expr, llvm: str = "", name: str = "worker") -> Iterator[Expr]
     It is parallel from the start: that workers write apart depends on the mask, which no schedule sees.
     """
     with T.parallel(integer(0), count, annotations={"pragma_import_llvm": llvm} if llvm else None) as index:
-        IRBuilder.name("worker", index)
+        _ir.IRBuilder.name("worker", index)
         with block(name):
             yield index
 
@@ -178,7 +181,7 @@ def block(name: str) -> Iterator[None]:
 def loop(start: Expr, stop: Expr = None, name: str = "i") -> Iterator[Expr]:
     start, stop = (0, start) if stop is None else (start, stop)
     with T.serial(integer(start), integer(stop)) as index:
-        yield IRBuilder.name(name, index)
+        yield _ir.IRBuilder.name(name, index)
 
 
 ROLLED_IR = """
@@ -207,19 +210,6 @@ def opaque(value: Expr) -> Expr:
     return let(T.call_extern("int64", "sparta_opaque", value))
 
 
-_X86_VECTORS = ",".join(f"~{{xmm{number}}}" for number in range(32))
-FREE_REGISTERS_IR = f"""
-define void @sparta_free_registers() alwaysinline {{
-  call void asm sideeffect "", "{_X86_VECTORS}"() memory(inaccessiblemem: readwrite) nounwind willreturn
-  ret void
-}}"""
-
-
-def free_registers() -> None:
-    """Before a loop that needs all x86's vector registers, where LLVM would keep outer loops' constants."""
-    T.evaluate(T.call_extern("void", "sparta_free_registers"))
-
-
 def sweep(count: Expr, lanes: int, body: Callable[[Expr, int], None]) -> None:
     """Emit `body(index, lanes)` over `count` elements: by whole vectors, and then one at a time."""
     whole = let(T.truncdiv(count, lanes), "whole")
@@ -232,7 +222,7 @@ def sweep(count: Expr, lanes: int, body: Callable[[Expr, int], None]) -> None:
 def registers(size: int, name: str = "acc", dtype: str = "float32") -> Array:
     """A small array on the stack. LLVM keeps it in registers if every index is a constant."""
     buffer = T.alloc_buffer((integer(size),), dtype, annotations={"disable_lower_builtin": True})
-    return Array(IRBuilder.name(name, buffer), dtype)
+    return Array(_ir.IRBuilder.name(name, buffer), dtype)
 
 
 @contextmanager

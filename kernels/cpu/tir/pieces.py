@@ -5,28 +5,17 @@ low half. Addresses are in bytes, and `bits` has a bit for each value of a piece
 A twin follows the instruction's pseudo-code in Intel's manual: denormals are zero, going in and coming out.
 """
 
-from tvm import tirx
+from sparta_tune.backends.cpu.isa.x86 import AVX512
 
 from ..engines import PIECE
-from .builder import Expr, T, integer, let
+from .builder import Expr, T, integer, lanes_of, let, tirx
 
 LANES, ROW_BYTES = 16, 64
 ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 FLOATS, PAIRS, _WORDS = "<16 x float>", "<16 x i32>", "<32 x i16>"
 
 _NATIVE = f"""
-define {FLOATS} @sparta_dot({FLOATS} %sums, {PAIRS} %a, {PAIRS} %b) alwaysinline {{
-  %left = bitcast {PAIRS} %a to <32 x bfloat>
-  %right = bitcast {PAIRS} %b to <32 x bfloat>
-  %new = call {FLOATS} @llvm.x86.avx512bf16.dpbf16ps.512(
-    {FLOATS} %sums, <32 x bfloat> %left, <32 x bfloat> %right)
-  ret {FLOATS} %new
-}}
-define {PAIRS} @sparta_narrow({FLOATS} %low, {FLOATS} %high) alwaysinline {{
-  %words = call <32 x bfloat> @llvm.x86.avx512bf16.cvtne2ps2bf16.512({FLOATS} %high, {FLOATS} %low)
-  %pairs = bitcast <32 x bfloat> %words to {PAIRS}
-  ret {PAIRS} %pairs
-}}
+{AVX512.having(frozenset(["avx512_bf16"])).ir("dot_pairs", "narrow")}
 define {_WORDS} @sparta_permute_words({_WORDS} %piece, {_WORDS} %picks) alwaysinline {{
   %moved = call {_WORDS} @llvm.x86.avx512.permvar.hi.512({_WORDS} %piece, {_WORDS} %picks)
   ret {_WORDS} %moved
@@ -81,7 +70,7 @@ define {FLOATS} @sparta_half_dot({FLOATS} %sums, {PAIRS} %a, {PAIRS} %b, {PAIRS}
   %new = call {FLOATS} @sparta_flushed({FLOATS} %exact)
   ret {FLOATS} %new
 }}
-define {FLOATS} @sparta_dot({FLOATS} %sums, {PAIRS} %a, {PAIRS} %b) noinline {{
+define {FLOATS} @sparta_dot_pairs({FLOATS} %sums, {PAIRS} %a, {PAIRS} %b) noinline {{
   %odd = call {FLOATS} @sparta_half_dot({FLOATS} %sums, {PAIRS} %a, {PAIRS} %b, {PAIRS} zeroinitializer)
   %both = call {FLOATS} @sparta_half_dot({FLOATS} %odd, {PAIRS} %a, {PAIRS} %b, {PAIRS} splat (i32 16))
   ret {FLOATS} %both
@@ -165,14 +154,9 @@ def pieces_ir(dtype: str, native: bool) -> str:
     return "".join(parts)
 
 
-def dot(sums: Expr, a: Expr, b: Expr) -> Expr:
-    """`vdpbf16ps`: each lane gains the dot product of its two pairs."""
-    return T.call_extern("float32x16", "sparta_dot", sums, a, b)
-
-
 def narrow(low: Expr, high: Expr) -> Expr:
     """`vcvtne2ps2bf16`: a piece of floats as pairs."""
-    return let(T.call_extern("uint32x16", "sparta_narrow", low, high))
+    return let(T.call_extern(f"uint32x{lanes_of(low)}", "sparta_narrow", low, high))
 
 
 def pick_words(pairs: Expr, picks: Expr) -> Expr:

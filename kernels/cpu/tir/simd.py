@@ -3,9 +3,7 @@
 import math
 from collections.abc import Callable
 
-from tvm import tirx
-
-from .builder import Array, Expr, T, broadcast, ceildiv, lanes_of, let, loop, registers, vector_type
+from .builder import Array, Expr, T, broadcast, ceildiv, lanes_of, let, loop, registers, tirx, vector_type
 from .vectors import shuffle
 
 LOG2_E = math.log2(math.e)

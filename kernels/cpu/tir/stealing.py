@@ -6,7 +6,6 @@ Cores that share their hardware with other work, or that are of different kinds,
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import ClassVar
 
 from .builder import Array, Expr, Function, T, integer, let, loop, registers
 
@@ -15,6 +14,8 @@ define i64 @sparta_take(ptr %counter) alwaysinline {
   %task = atomicrmw add ptr %counter, i64 1 monotonic
   ret i64 %task
 }"""
+QUEUE_FLOATS = 32
+"""The scratch that one queue takes: two cache lines, which are fetched together."""
 _NEIGHBOURS = 3
 
 
@@ -25,9 +26,6 @@ class Queues:
     address: Expr
     stride: Expr
     threads: Expr
-
-    FLOATS: ClassVar[int] = 32
-    """The scratch that one queue takes: two cache lines, which are fetched together."""
 
     def fill(self, first_task: Callable[[Expr], Expr]) -> None:
         """Before the workers start. `first_task(threads)` is the number of tasks."""

@@ -5,8 +5,11 @@ Each square prefetches the one below it: the hardware's prefetcher does not keep
 
 from collections.abc import Callable
 
-from .builder import Array, Expr, T, ceildiv, let, loop
+from .builder import Array, Expr, T, ceildiv, let, loop, registers, sweep
 from .vectors import transpose
+
+_RUN = 256
+"""Columns that are transposed at a time: a vector of their rows stays in L1."""
 
 
 def to_panel(
@@ -23,7 +26,7 @@ def to_panel(
     """Column `c` of x goes to `vectors` vectors at `panel[c * pitch]`. Rows past `height` repeat the last."""
     whole = let(T.truncdiv(columns, lanes), "whole")
     with loop(vectors, name="vector") as v:
-        starts = _row_starts(lanes, corner, stride, height, v)
+        starts = [let(corner + T.min(v * lanes + i, height - 1) * stride) for i in range(lanes)]
         with loop(whole, name="square") as q:
             for start in starts:
                 x.prefetch(start + q * lanes + lanes * stride)
@@ -44,22 +47,23 @@ def from_panel(
     columns: Expr,
     addend: Callable[[Expr, int], Expr],
 ) -> None:
-    """The reverse, plus `addend(column, lanes)`. The repeated rows write the last one again, unchanged."""
-    whole = let(T.truncdiv(columns, lanes), "whole")
-    with loop(ceildiv(height, lanes), name="vector") as v:
-        starts = _row_starts(lanes, corner, stride, height, v)
-        with loop(whole, name="square") as q:
-            added = let(addend(q * lanes, lanes))
-            square = [panel.load((q * lanes + j) * pitch + v * lanes, lanes) for j in range(lanes)]
-            for start, vector in zip(starts, transpose(square), strict=True):
-                y.prefetch(start + q * lanes + lanes * stride)
-                y.store(start + q * lanes, vector + added)
-        with (
-            loop(whole * lanes, columns, "column") as c,
-            loop(v * lanes, T.min(v * lanes + lanes, height)) as i,
-        ):
-            y[corner + i * stride + c] = panel[c * pitch + i] + addend(c, 1)
+    """The reverse, plus `addend(column, lanes)`. It reads whole squares.
 
+    Those wait in a small buffer, so that each row of y is written in long runs.
+    """
+    across = registers(lanes * (_RUN + lanes), "across")
+    with loop(ceildiv(height, lanes), name="vector") as v, loop(ceildiv(columns, _RUN), name="run") as run:
+        left = let(run * _RUN, "left")
+        count = let(T.min(columns - left, _RUN), "count")
+        with loop(ceildiv(count, lanes), name="square") as q:
+            square = [panel.load((left + q * lanes + j) * pitch + v * lanes, lanes) for j in range(lanes)]
+            for i, vector in enumerate(transpose(square)):
+                across.store(i * (_RUN + lanes) + q * lanes, vector)
+        with loop(T.min(height - v * lanes, lanes), name="row") as i:
+            at = let(corner + (v * lanes + i) * stride + left, "at")
 
-def _row_starts(lanes: int, corner: Expr, stride: Expr, height: Expr, vector: Expr) -> list[Expr]:
-    return [let(corner + T.min(vector * lanes + i, height - 1) * stride) for i in range(lanes)]
+            def store(c: Expr, n: int) -> None:
+                y.prefetch(at + c + 2 * stride, level=1)
+                y.store(at + c, across.load(i * (_RUN + lanes) + c, n) + addend(left + c, n))
+
+            sweep(count, lanes, store)

@@ -1,8 +1,6 @@
 """Shuffles and gathers of whole vector registers."""
 
-from tvm import tirx
-
-from .builder import Expr, T, let
+from .builder import Expr, T, lanes_of, let, tirx
 
 
 def shuffle(a: Expr, b: Expr, picks: list[int]) -> Expr:
@@ -51,45 +49,39 @@ def vector_of(scalars: list[Expr]) -> Expr:
     return tirx.Shuffle(scalars, [tirx.const(lane, "int32") for lane in range(len(scalars))])
 
 
-def expand_ir(lanes: int) -> str:
-    """LLVM IR that defines `expand`: one instruction in AVX-512, and a permutation from a table elsewhere."""
-    floats, integers = f"<{lanes} x float>", f"<{lanes} x i32>"
-    head = f"define {floats} @sparta_expand({floats} %packed, i16 %bits) alwaysinline"
-    if lanes == 16:
-        # The empty asm keeps the load apart: expanding straight from memory is slower on AMD.
-        return f"""{head} {{
-          %kept = bitcast i16 %bits to <16 x i1>
-          %loaded = call {floats} asm "", "=v,0"({floats} %packed) memory(none) nounwind willreturn
-          %spread = call {floats} @llvm.x86.avx512.mask.expand.v16f32(
-            {floats} %loaded, {floats} zeroinitializer, <16 x i1> %kept)
-          ret {floats} %spread
-        }}"""
-    picks = [
-        (bits & (1 << lane) - 1).bit_count() if bits >> lane & 1 else -1
-        for bits in range(1 << lanes)
-        for lane in range(lanes)
-    ]
-    moves = "".join(
-        f"""
-        %pick{lane} = extractelement {integers} %picks, i32 {lane}
-        %value{lane} = extractelement {floats} %packed, i32 %pick{lane}
-        %moved{lane + 1} = insertelement {floats} %moved{lane}, float %value{lane}, i32 {lane}"""
-        for lane in range(lanes)
-    )
-    return f"""
-    @sparta_picks = internal constant [{len(picks)} x i32] [{", ".join(f"i32 {p}" for p in picks)}], align 64
-    {head} {{
-        %row = zext i16 %bits to i64
-        %at = getelementptr {integers}, ptr @sparta_picks, i64 %row
-        %entry = load {integers}, ptr %at
-        %picks = and {integers} %entry, splat (i32 {lanes - 1})
-        %moved0 = freeze {floats} poison {moves}
-        %dropped = icmp slt {integers} %entry, zeroinitializer
-        %spread = select <{lanes} x i1> %dropped, {floats} zeroinitializer, {floats} %moved{lanes}
-        ret {floats} %spread
-    }}"""
-
-
 def expand(packed: Expr, bits: Expr, lanes: int) -> Expr:
     """The first lanes of `packed`, moved in order to the lanes whose bit is set. The others are zero."""
     return T.call_extern(f"float32x{lanes}", "sparta_expand", packed, bits.astype("uint16"))
+
+
+def interleave(columns: list[Expr]) -> list[Expr]:
+    """From four vectors that each hold one column's bytes, four in which a lane holds one row of them all."""
+    a, b, c, d = columns
+    (ab_low, ab_high), (cd_low, cd_high) = _unpack(a, b, 1), _unpack(c, d, 1)
+    return [*_unpack(ab_low, cd_low, 2), *_unpack(ab_high, cd_high, 2)]
+
+
+def separate(quads: list[Expr]) -> list[Expr]:
+    """The inverse of `interleave`."""
+    lanes = lanes_of(quads[0])
+    by_column = [
+        start + 4 * row + c for start in range(0, 4 * lanes, 16) for c in range(4) for row in range(4)
+    ]
+    a, b, c, d = (_pick(quad, quad, 1, by_column) for quad in quads)
+    (ab_low, ab_high), (cd_low, cd_high) = _unpack(a, b, 4), _unpack(c, d, 4)
+    return [*_unpack(ab_low, cd_low, 8), *_unpack(ab_high, cd_high, 8)]
+
+
+def _unpack(a: Expr, b: Expr, size: int) -> list[Expr]:
+    """Items of `size` bytes from `a` and `b` in turn: from each 128 bits' low half, and its high."""
+    count, half = 4 * lanes_of(a) // size, 8 // size
+    low = [
+        start + i + side for start in range(0, count, 2 * half) for i in range(half) for side in (0, count)
+    ]
+    return [_pick(a, b, size, [pick + shift for pick in low]) for shift in (0, half)]
+
+
+def _pick(a: Expr, b: Expr, size: int, picks: list[int]) -> Expr:
+    items = f"int{8 * size}x{len(picks)}"
+    picked = shuffle(T.reinterpret(items, a), T.reinterpret(items, b), picks)
+    return let(T.reinterpret(f"int32x{lanes_of(a)}", picked))

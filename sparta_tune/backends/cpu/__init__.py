@@ -2,9 +2,21 @@
 
 from sparta_tune.backends.cpu.device import Cpu, open_device
 from sparta_tune.backends.cpu.fork import release_threads_before_each_fork
+from sparta_tune.backends.cpu.isa import InstructionSet
+from sparta_tune.backends.cpu.launch import Launch, Scratch
 from sparta_tune.backends.cpu.memory import recycling_empty, release_freed_memory, scratch
 from sparta_tune.backends.cpu.source import tir_source
 
-__all__ = ["Cpu", "open_device", "recycling_empty", "release_freed_memory", "scratch", "tir_source"]
+__all__ = [
+    "Cpu",
+    "InstructionSet",
+    "Launch",
+    "Scratch",
+    "open_device",
+    "recycling_empty",
+    "release_freed_memory",
+    "scratch",
+    "tir_source",
+]
 
 release_threads_before_each_fork()

@@ -11,7 +11,7 @@ import tvm
 from tvm.s_tir import pipeline
 
 from sparta_tune.backends.base import Source
-from sparta_tune.backends.cpu.features import llvm_attributes
+from sparta_tune.backends.cpu.isa import InstructionSet, parse
 
 _LAUNCH_POINTER = re.compile(r"^@__TVMBackendParallelLaunch = .*$", re.MULTILINE)
 # The schedule has vectorised and unrolled what matters. LLVM would spend seconds on the edge loops.
@@ -47,20 +47,21 @@ tvm.tirx.compilation_pipeline.register_tir_pipeline("sparta_tune", _pipeline)
 
 def schedule(source: Source) -> Any:
     recipe = json.loads(source.text)
-    return getattr(importlib.import_module(recipe["module"]), recipe["function"])(**recipe["constants"])
+    constants = recipe["constants"] | ({"isa": parse(recipe["isa"])} if "isa" in recipe else {})
+    return getattr(importlib.import_module(recipe["module"]), recipe["function"])(**constants)
 
 
-def build(source: Source, llvm: dict[str, Any]) -> Any:
+def build(source: Source, isa: InstructionSet) -> Any:
     """The kernel as TVM's LLVM module, whose `inspect_source("asm")` is the assembly."""
-    attributes = [*llvm["mattr"], *llvm_attributes(source.features)]
-    target = tvm.target.Target({"kind": "llvm", "cl-opt": _LLVM_OPTIONS, **llvm, "mattr": attributes})
+    target = tvm.target.Target({"kind": "llvm", "cl-opt": _LLVM_OPTIONS, **isa.llvm(source.features)})
     return tvm.tirx.build(schedule(source).mod, target=target, pipeline="sparta_tune")
 
 
-def compile_object(source: Source, llvm: dict[str, Any], openmp: bool) -> bytes:
+def compile_object(source: Source, isa: InstructionSet, openmp: bool) -> bytes:
     # The launcher goes into the kernel's own module, so that other users of TVM keep TVM's pool.
-    launcher = Path(__file__).with_name("launcher.ll" if openmp else "serial_launcher.ll").read_text("utf-8")
-    code = build(source, llvm).inspect_source("ll")
+    names = "launcher.ll" if openmp else "serial_launcher.ll", "runner.ll"
+    launcher = "".join(Path(__file__).with_name(name).read_text("utf-8") for name in names)
+    code = build(source, isa).inspect_source("ll")
     code = _LAUNCH_POINTER.sub("@sparta_launch_pointer = internal constant ptr @sparta_launch", code)
     code = code.replace("@__TVMBackendParallelLaunch", "@sparta_launch_pointer")
     if "@__TVMBackendAllocWorkspace" in code:

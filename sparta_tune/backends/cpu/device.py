@@ -13,42 +13,12 @@ from typing import Any, ClassVar
 import torch
 
 from sparta_tune.backends.base import Device, Source, Unavailable, Work
-from sparta_tune.backends.cpu.features import (
-    WITH_AVX2,
-    WITH_AVX512,
-    host_features,
-    marked,
-    unmarked,
-)
+from sparta_tune.backends.cpu.features import host_features, marked, unmarked
+from sparta_tune.backends.cpu.isa import InstructionSet, instruction_sets
 
 _CYCLES_PER_MS = 2.5e6
 _FAR_BYTES_PER_CYCLE = 6
 _LAUNCH_MS = 0.005
-
-
-@dataclass(frozen=True)
-class InstructionSet:
-    name: str
-    lanes: int
-    """float32 values in a vector register."""
-    registers: int
-    triple: str
-    mcpu: str
-    """A level rather than a model, so that a binary serves every CPU with these instructions."""
-    mattr: tuple[str, ...] = ()
-    extensions: frozenset[str] = frozenset()
-    """The features that go with vectors of this width."""
-
-    @property
-    def llvm(self) -> dict[str, Any]:
-        return {"mtriple": self.triple, "mcpu": self.mcpu, "mattr": list(self.mattr)}
-
-
-# Left to its preference, LLVM splits many 512-bit stores in two.
-AVX512 = InstructionSet("avx512", 16, 32, "x86_64-linux-gnu", "x86-64-v4", ("-prefer-256-bit",), WITH_AVX512)
-AVX2 = InstructionSet("avx2", 8, 16, "x86_64-linux-gnu", "x86-64-v3", (), WITH_AVX2)
-SSE = InstructionSet("sse", 4, 16, "x86_64-linux-gnu", "x86-64")
-NEON = InstructionSet("neon", 4, 32, "aarch64-linux-gnu", "generic")
 
 
 @dataclass(frozen=True)
@@ -67,7 +37,8 @@ class Cpu(Device):
     torch_device: ClassVar[torch.device] = torch.device("cpu")  # type: ignore[misc]
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "features", self.isa.extensions & frozenset(self.features))
+        object.__setattr__(self, "features", frozenset(self.features).intersection(self.isa.extensions))
+        object.__setattr__(self, "isa", self.isa.having(self.features))
 
     @property
     def lanes(self) -> int:
@@ -93,15 +64,16 @@ class Cpu(Device):
     def compile(self, source: Source) -> bytes:
         from sparta_tune.backends.cpu import compiler
 
-        return marked(compiler.compile_object(source, self.isa.llvm, self.openmp), source.features)
+        return marked(compiler.compile_object(source, self.isa, self.openmp), source.features)
 
-    def load(self, binary: bytes) -> Callable[..., None]:
-        """A function of the kernel's arguments: numbers, and tensors' `data_ptr()`."""
+    def load(self, binary: bytes, name: str = "kernel") -> Callable[..., Any]:
+        """A function of the kernel's arguments: numbers, and tensors' `data_ptr()`. Or one of `runner.ll`."""
         code, needed = unmarked(binary)
         # The host is asked again: this object may have been made in another process, or for a test.
         if needed and (missing := needed - (self.features & host_features())):
             raise Unavailable(f"the kernel needs {', '.join(sorted(missing))}, which this CPU lacks")
-        return _load(code)
+        function: Callable[..., Any] = _load(code)[name]
+        return function
 
     def show(self, source: Source) -> str:
         from sparta_tune.backends.cpu import compiler
@@ -123,14 +95,14 @@ class Cpu(Device):
 
 
 def open_device(device: torch.device) -> Cpu:
-    if platform.system() != "Linux" or platform.machine() not in ("x86_64", "aarch64"):
+    levels = {isa.level: isa for isa in instruction_sets().values() if isa.machine == platform.machine()}
+    if platform.system() != "Linux" or not levels:
         raise Unavailable(f"CPU kernels need Linux on x86-64 or aarch64, not {platform.platform(terse=True)}")
     if importlib.util.find_spec("tvm_ffi_orcjit") is None:
         raise Unavailable("CPU kernels need the apache-tvm-ffi-orcjit package, which is not installed")
     facts = torch.cpu.get_capabilities()
     # ATen's choice, which ATEN_CPU_CAPABILITY narrows. oneDNN and MKL have variables of their own.
-    level = torch.backends.cpu.get_cpu_capability()
-    isa = NEON if platform.machine() == "aarch64" else {"AVX512": AVX512, "AVX2": AVX2}.get(level, SSE)
+    isa = levels.get(torch.backends.cpu.get_cpu_capability(), levels[""])
     return Cpu(
         name=facts["cpu_name"] or platform.machine(),
         isa=isa,
@@ -143,11 +115,12 @@ def open_device(device: torch.device) -> Cpu:
 
 
 @functools.cache
-def _load(binary: bytes) -> Callable[..., None]:
+def _load(binary: bytes) -> Any:
     import tvm_ffi_orcjit
 
     try:
-        kernel: Callable[..., None] = tvm_ffi_orcjit.default_session().load_module(binary)["kernel"]
+        module = tvm_ffi_orcjit.default_session().load_module(binary)
+        module["kernel"]  # which links it
     except RuntimeError as error:
         raise Unavailable(f"the kernel's binary cannot be linked: {error}") from error
-    return kernel
+    return module

@@ -10,21 +10,30 @@ from pathlib import Path
 from typing import Any
 
 from sparta_tune.backends.base import Source
+from sparta_tune.backends.cpu.isa import InstructionSet
 
 
-def tir_source(build: Callable[..., Any], *features: Iterable[str], **constants: int | bool | str) -> Source:
+def tir_source(
+    build: Callable[..., Any],
+    *features: Iterable[str],
+    isa: InstructionSet | None = None,
+    **constants: int | bool | str,
+) -> Source:
     """The source of the kernel that `build(**constants)` returns as a TVM schedule.
 
-    `build` is a module-level function that imports TVM when called. Rendering its TensorIR would need
-    TVM too, so the text is a recipe: the call, and a digest of all the code that takes part in it.
-    `features` are those of the device's that the kernel uses: LLVM is told of no others.
+    `build` is a module-level function. Rendering its TensorIR would need
+    TVM, so the text is a recipe: the call, and a digest of all the code that takes part in it.
+    `features` are those of the device's that the kernel uses: LLVM is told of no others. With `isa`, `build`
+    gets that too, and its features count.
     """
-    recipe = {
+    recipe: dict[str, Any] = {
         "module": build.__module__,
         "function": build.__name__,
         "constants": constants,
         "code": _code_digest(inspect.getfile(build)),
     }
+    if isa:
+        recipe["isa"], features = str(isa), (*features, isa.features)
     return Source(json.dumps(recipe, sort_keys=True), features=frozenset().union(*features))
 
 
@@ -37,5 +46,6 @@ def _code_digest(family_file: str) -> str:
         *sorted(shared.rglob("*.py")),
         here / "compiler.py",
         *sorted(here.glob("*.ll")),
+        *sorted(here.glob("isa/*.py")),
     ]
     return hashlib.sha256("".join(file.read_text("utf-8") for file in files).encode()).hexdigest()

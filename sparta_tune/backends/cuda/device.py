@@ -27,8 +27,6 @@ _MOST_SPILLED_BYTES = 64
 
 
 class CudaDevice(Device):
-    compiles_in_process = True
-
     def __init__(self, torch_device: torch.device, gpu: Gpu, context: Context, streams: Streams) -> None:
         self.torch_device, self.gpu, self.context, self.streams = torch_device, gpu, context, streams
         self._modules: dict[bytes, Module] = {}

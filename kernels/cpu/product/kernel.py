@@ -1,0 +1,176 @@
+"""The micro-kernel: a register tile of sums, and the walk of a sliced weight that adds to it."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from sparta_tune.backends.cpu import InstructionSet
+
+from ..tir.builder import (
+    OPAQUE_IR,
+    ROLLED_IR,
+    Array,
+    Expr,
+    Function,
+    T,
+    block,
+    broadcast,
+    lanes_of,
+    let,
+    loop,
+    opaque,
+    otherwise,
+    registers,
+    rolled,
+    tirx,
+    vector_type,
+    when,
+)
+from ..tir.vectors import interleave, shuffle
+from .forms import Form
+from .kinds import Kind
+
+_AHEAD = 512
+"""How many words ahead the weight is prefetched."""
+
+
+def product_ir(isa: InstructionSet, forms: Iterable[Form]) -> str:
+    """LLVM IR for `workers(llvm=...)`."""
+    hints = ["free_registers", *["opaque_vector"] * isa.has("opaque_vector")]
+    return ROLLED_IR + OPAQUE_IR + isa.ir(*hints, *(name for form in forms for name in form.instructions))
+
+
+def dot(form: Form, sums: Expr, activations: Expr, weights: Expr) -> Expr:
+    """One step for one vector. Integer sums wrap around."""
+    lanes = lanes_of(sums)
+    a, b = (T.reinterpret(vector_type(form.dtype, lanes), words) for words in (activations, weights))
+    if not form.instructions:
+        return sums + a * b
+    return T.call_extern(vector_type(form.sums, lanes), f"sparta_{form.instructions[0]}", sums, a, b)
+
+
+class Sums:
+    """`members` rows of `vectors` vectors, in registers."""
+
+    def __init__(
+        self,
+        form: Form,
+        lanes: int,
+        members: int,
+        vectors: int,
+        start: Callable[[int, int], Expr] | None = None,
+    ) -> None:
+        self._form, self._lanes, self._vectors = form, lanes, vectors
+        self._acc = registers(members * vectors * lanes, dtype=form.sums)
+        for m, v in itertools.product(range(members), range(vectors)):
+            first = start(m, v) if start else broadcast(tirx.const(0, form.sums), lanes)
+            self._acc.store((m * vectors + v) * lanes, first)
+
+    def add(self, member: int, activations: Expr | list[Expr], weights: Expr | list[Expr]) -> None:
+        """One operand is a vector for each of the member's sums, and the other one vector for them all."""
+        own = [x if isinstance(x, list) else [x] * self._vectors for x in (activations, weights)]
+        for v, operands in enumerate(zip(*own, strict=True)):
+            at = (member * self._vectors + v) * self._lanes
+            self._acc.store(at, dot(self._form, self._acc.load(at, self._lanes), *operands))
+
+    def __getitem__(self, member: int) -> list[Expr]:
+        firsts = range(member * self._vectors, (member + 1) * self._vectors)
+        return [self._acc.load(v * self._lanes, self._lanes) for v in firsts]
+
+
+def word(array: Array, index: Expr, lanes: int) -> Expr:
+    """In every lane."""
+    return let(broadcast(array[index].astype(array.dtype), lanes))
+
+
+@dataclass(frozen=True)
+class Sliced:
+    """The arrays of a `Product`."""
+
+    values: Array
+    starts: Array
+    targets: Array
+    offsets: Expr
+    """The address of 16-bit offsets that count 8 bytes, or if `wide`, of 32-bit ones that count words."""
+    wide: bool = False
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Rows of float32 sums, `pitch` apart. A row's first slice starts it from `bias`, and later ones add."""
+
+    array: Array
+    pitch: Expr
+    bias: Array | None = None
+    start: Callable[[Expr, int], Expr] | None = None
+    """What a member's integer sums start from, by its number in all the slices, and the vector's."""
+    finish: Callable[[Expr, list[Expr]], list[Expr]] = lambda row, sums: sums
+    """Makes floats of a row's sums."""
+
+
+def multiply(
+    isa: InstructionSet,
+    kind: Kind,
+    tile: tuple[int, int],
+    weight: Sliced,
+    slices: tuple[Expr, Expr],
+    source: Array,
+    to: Destination,
+) -> None:
+    """Add the products of a range of slices with `source`, in a `tile` of so many members and vectors."""
+    (members, vectors), form, lanes = tile, kind.form, isa.lanes
+    rows, loops = range(0, vectors * lanes, lanes), kind.format.loops(members)
+
+    def columns(step: Expr) -> Iterator[list[Expr]]:
+        """Each member's vectors, or those of all. Loads limit the loop, so offsets come several to a word."""
+        count, bits = (1 if kind.format.shared else members) * form.joins, 32 if weight.wide else 16
+        together = min(count, 64 // bits)
+        offsets = Function.array(weight.offsets, f"uint{bits * together}", "offsets")
+        for first in range(0, count, together):
+            packed = opaque(offsets[step * (count // together) + first // together])
+            starts = (32 // bits * opaque((packed >> bits * i) & (1 << bits) - 1) for i in range(together))
+            if form.joins > 1:
+                yield interleave([let(source.load(start, lanes)) for start in starts])[:vectors]
+            else:
+                yield from ([let(source.load(start + row, lanes)) for row in rows] for start in starts)
+
+    def words(at: Expr, count: int) -> Iterator[Expr]:
+        """For the same reason, four members' words come in one load, and are spread by shuffles."""
+        if kind.format.shared or form.joins > 1 or count % 4 or not isa.has("opaque_vector"):
+            yield from (word(weight.values, at + m, lanes) for m in range(count))
+            return
+        for first in range(0, count, 4):
+            four = let(T.reinterpret("float32x4", weight.values.load(at + first, 4)))
+            quads = tirx.Shuffle([four] * (lanes // 4), [T.int32(lane) for lane in range(lanes)])
+            quads = let(T.call_extern(vector_type("float32", lanes), "sparta_opaque_vector", quads))
+            yield from (shuffle(quads, quads, [i - i % 4 + m for i in range(lanes)]) for m in range(4))
+
+    with loop(*slices, "slice") as s, block(f"slice_{form.name}_{kind.format.name}_{vectors}"):
+        T.evaluate(T.call_extern("void", "sparta_free_registers"))
+        start = to.start
+        sums = Sums(form, lanes, members, vectors, start and (lambda m, v: start(s * members + m, v)))
+        own = s if len(loops) == 1 else s * (len(loops) + 2) + 1
+        first = let(weight.starts[own], "first")
+        value = let(first * members if len(loops) == 1 else weight.starts[own - 1], "value")
+        for number, kept in enumerate(loops):
+            end = let(weight.starts[own + number + 1], "end")
+            with loop(first, end, "step") as step, rolled():
+                at = let(step * members if len(loops) == 1 else value + (step - first) * len(kept))
+                if len(kept) >= 3:  # in a shorter step, one more load shows
+                    weight.values.prefetch(at + _AHEAD, level=1)
+                for m, column, weights in zip(kept, itertools.cycle(columns(step)), words(at, len(kept))):
+                    sums.add(m, column, weights)
+            value, first = let(value + (end - first) * len(kept)), end
+        for m in range(members):
+            entry = let(weight.targets[s * members + m], "entry")
+            channel = let(entry >> 1, "channel")
+            found = list(zip(rows, to.finish(channel, sums[m]), strict=True))
+            with when((entry & 1) == 1):
+                added = let(broadcast(to.bias[channel] if to.bias else -0.0, lanes))
+                for row, total in found:
+                    to.array.store(channel * to.pitch + row, total + added)
+            with otherwise((entry & 1) == 1):
+                for row, total in found:
+                    to.array.store(
+                        channel * to.pitch + row, total + to.array.load(channel * to.pitch + row, lanes)
+                    )

@@ -1,0 +1,1 @@
+"""The problems that a model poses, and binding winners to them."""

@@ -1,0 +1,1 @@
+"""Swapping linear layers for ones that hold only their kept values."""

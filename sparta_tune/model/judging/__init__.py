@@ -1,0 +1,1 @@
+"""Whether a tuned model is close enough to its dense self, and faster."""

@@ -1,0 +1,1 @@
+"""Finding the layers that are pruned, and patching them."""

@@ -1,0 +1,1 @@
+"""Hugging Face models: their folders, and their attention."""

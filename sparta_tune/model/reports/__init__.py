@@ -1,0 +1,1 @@
+"""Telling what was tuned, where the time goes, and what a call ran."""

@@ -1,0 +1,67 @@
+"""Where a tuned model's time goes."""
+
+import contextlib
+import functools
+from typing import Any
+
+from torch import nn
+
+from sparta_tune.graph.capture import captures
+from sparta_tune.model.binding.survey import Survey
+from sparta_tune.model.layers.discovery import kind_of
+from sparta_tune.model.reports.latest import last_call
+from sparta_tune.runtime.dispatch import Kernel
+
+KERNELS, DENSE_LAYERS, THE_REST = "kernels", "dense layers", "everything else"
+
+
+def time_split(survey: Survey) -> dict[str, float]:
+    """The shares of one run. Inside torch's own transformer modules, a dense product counts as the rest."""
+    clock, spent = survey.sample.clock, {KERNELS: 0.0, DENSE_LAYERS: 0.0}
+    entered: list[tuple[float, float]] = []
+
+    def timed(run: Any, *operands: Any, **recording: Any) -> Any:
+        start = clock()
+        result = run(*operands, **recording)
+        spent[KERNELS] += clock() - start
+        return result
+
+    def before(*_: Any) -> None:
+        entered.append((clock(), spent[KERNELS]))
+
+    def after(*_: Any) -> None:
+        start, kernels = entered.pop()
+        if kernels == spent[KERNELS] and not entered:
+            spent[DENSE_LAYERS] += clock() - start
+
+    if captures(survey.model):
+        survey.sample.run()  # which makes its plans
+    with contextlib.ExitStack() as stack:
+        kernel: Any
+        for kernel in (*_kernels(survey), *(plan.runner for plan in last_call(survey.model).plans)):
+            stack.callback(setattr, kernel, "run", kernel.run)
+            kernel.run = functools.partial(timed, kernel.run)
+        for layer in () if captures(survey.model) else _layers(survey):  # a hook would undo fusion
+            stack.enter_context(layer.register_forward_pre_hook(before))
+            stack.enter_context(layer.register_forward_hook(after))
+        for _ in range(2):
+            spent.update(dict.fromkeys(spent, 0.0))
+            survey.sample.run()
+            if survey.sample.seconds > 0.05:  # a short run needs one to warm up
+                break
+    shares = {part: seconds / survey.sample.seconds for part, seconds in spent.items()}
+    return shares | {THE_REST: max(0.0, 1 - sum(shares.values()))}
+
+
+def _kernels(survey: Survey) -> set[Kernel]:
+    regions = [region.slot for capture in captures(survey.model) for region in capture.regions.values()]
+    return {b.kernel for slot in (*survey.slots, *regions) for b in slot.bindings if not b.kernel.is_dense}
+
+
+def _layers(survey: Survey) -> list[nn.Module]:
+    """Those that may run dense, but for any whose hook would switch off a fused path."""
+    modules = list(survey.model.modules())
+    fused = (nn.TransformerEncoderLayer, nn.MultiheadAttention)
+    inside = {layer for parent in modules if isinstance(parent, fused) for layer in parent.modules()}
+    held = {site.module for site in survey.sites}
+    return [module for module in modules if (module in held or kind_of(module)) and module not in inside]

@@ -1,0 +1,1 @@
+"""Ways to make one tensor sparse. Users reach them through `sparsify`."""
