@@ -131,8 +131,8 @@ def test_spmm_of_any_shape_layout_and_thread_count(engine, device, width, dtype,
 
 
 @pytest.mark.parametrize("engine", ["avx512"])
-@pytest.mark.parametrize(("shared", "dtype"), [(True, torch.float32), (False, torch.bfloat16)], ids=str)
-def test_pairs_of_any_shape_and_layout(device, shared, dtype):
+@pytest.mark.parametrize(("kinds", "dtype"), [("2", torch.float32), ("7", torch.bfloat16)], ids=str)
+def test_pairs_of_any_shape_and_layout(device, kinds, dtype):
     @settings(max_examples=30)
     @given(
         shape=st.tuples(st.integers(1, 200), st.integers(1, 100).map(lambda pairs: 2 * pairs)),
@@ -141,15 +141,15 @@ def test_pairs_of_any_shape_and_layout(device, shared, dtype):
         knobs=st.fixed_dictionaries(
             {
                 "depth": st.sampled_from([16, 192]),
-                "chunk": st.sampled_from([16, 4096]),
-                "alike": st.booleans(),
+                "piece": st.sampled_from([16, 768]),
+                "parts": st.integers(1, 3),
             }
         ),
     )
     def right(shape, rows, density, knobs):
         kept = torch.rand(shape, generator=torch.Generator().manual_seed(rows)) < density
         kept[-1, -1] = True
-        config = {"vectors": 4, "members": 4, "shared": shared} | knobs
+        config = {"vectors": 4, "members": 4, "kinds": kinds} | knobs
         check(PAIRS, Problem("spmm", Mask(kept), dtype, rows), config, device, edit=misaligned)
 
     def misaligned(operands):

@@ -59,7 +59,8 @@ def test_any_shape_layout_and_thread_count(op, name, tile, threads):
 
 
 @pytest.mark.parametrize("name", ["unstructured", "unstructured_int8"])
-def test_a_layer_as_wide_as_a_graph_has_a_short_program(name):
+def test_a_layer_as_wide_as_a_graph_has_a_short_program(name, monkeypatch):
+    monkeypatch.setattr("sparta_tune.kernels.cpu.chain.layer._SLOWEST", 100)
     size, chance, device = 150_000, torch.Generator().manual_seed(0), open_device("cpu")
     mask = Mask.from_coo(*torch.randint(size, (2, 50_000), generator=chance), (size, size))
     family, problem = (

@@ -21,7 +21,8 @@ X = torch.randn(3, 18, 24, generator=torch.Generator().manual_seed(1))
 ELSEWHERE = """
 import sys, torch, sparta_tune
 x, expected = torch.load(sys.argv[2])
-assert all(map(torch.equal, sparta_tune.FusedPlan.load(sys.argv[1])(x), expected)) and "tvm" not in sys.modules
+assert all(map(torch.equal, sparta_tune.FusedPlan.load(sys.argv[1])(x), expected))
+assert "tvm" not in sys.modules
 """
 
 
@@ -90,7 +91,7 @@ def test_a_plan_ends_with_its_weights_and_its_threads(plan):
     assert sparta_tune.last_call(model).plans[0].steps[0].arguments["threads"] == threads + 1
 
 
-@pytest.mark.parametrize(("between", "plans"), [(torch.sin, 2), (lambda x: x.mT.contiguous().mT, 0)])
+@pytest.mark.parametrize(("between", "plans"), [(torch.sin, 2), (lambda x: x.mT.contiguous().mT, 1)])
 @torch.no_grad()
 def test_what_torch_must_compute_is_left_to_it(between, plans):
     model, twin = fused(Stack(between))
@@ -103,7 +104,7 @@ def test_what_torch_must_compute_is_left_to_it(between, plans):
 def test_a_saved_plan_runs_in_another_process_and_step_by_step_from_its_json(plan, tmp_path):
     plan, _, twin = plan
     plan.save(path := tmp_path / "plan.safetensors")
-    close(expected := plan(X), twin(X)[::-1])
+    close(expected := plan(X), twin(X))
     torch.save((X, expected), tmp_path / "facts.pt")
     subprocess.run([sys.executable, "-c", ELSEWHERE, path, tmp_path / "facts.pt"], check=True)
 

@@ -15,6 +15,7 @@ from ..tir.builder import (
     T,
     block,
     broadcast,
+    integer,
     lanes_of,
     let,
     loop,
@@ -124,11 +125,11 @@ def multiply(
     def columns(step: Expr) -> Iterator[list[Expr]]:
         """Each member's vectors, or those of all. Loads limit the loop, so offsets come several to a word."""
         count, bits = (1 if kind.format.shared else members) * form.joins, 32 if weight.wide else 16
-        together = min(count, 64 // bits)
+        together, ones = min(count, 64 // bits), integer((1 << bits) - 1)
         offsets = Function.array(weight.offsets, f"uint{bits * together}", "offsets")
         for first in range(0, count, together):
             packed = opaque(offsets[step * (count // together) + first // together])
-            starts = (32 // bits * opaque((packed >> bits * i) & (1 << bits) - 1) for i in range(together))
+            starts = (32 // bits * opaque((packed >> bits * i) & ones) for i in range(together))
             if form.joins > 1:
                 yield interleave([let(source.load(start, lanes)) for start in starts])[:vectors]
             else:
