@@ -130,9 +130,9 @@ def test_spmm_of_any_shape_layout_and_thread_count(engine, device, width, dtype,
     right()
 
 
-@pytest.mark.parametrize("engine", ["avx512"])
+@needs_vectors
 @pytest.mark.parametrize(("kinds", "dtype"), [("2", torch.float32), ("7", torch.bfloat16)], ids=str)
-def test_pairs_of_any_shape_and_layout(device, kinds, dtype):
+def test_pairs_of_any_shape_and_layout(kinds, dtype):
     @settings(max_examples=30)
     @given(
         shape=st.tuples(st.integers(1, 200), st.integers(1, 100).map(lambda pairs: 2 * pairs)),
@@ -150,7 +150,7 @@ def test_pairs_of_any_shape_and_layout(device, kinds, dtype):
         kept = torch.rand(shape, generator=torch.Generator().manual_seed(rows)) < density
         kept[-1, -1] = True
         config = {"vectors": 4, "members": 4, "kinds": kinds} | knobs
-        check(PAIRS, Problem("spmm", Mask(kept), dtype, rows), config, device, edit=misaligned)
+        check(PAIRS, Problem("spmm", Mask(kept), dtype, rows), config, HOST, edit=misaligned)
 
     def misaligned(operands):
         values, x, bias = operands

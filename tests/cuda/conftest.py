@@ -4,7 +4,8 @@ import torch
 from sparta_tune import families
 from sparta_tune.backends import cpu
 from sparta_tune.tuning.bench import Bench
-from sparta_tune.tuning.worker import Worker
+from sparta_tune.tuning.check import WrongResult
+from sparta_tune.tuning.worker import CandidateError, Worker
 
 
 @pytest.fixture
@@ -20,8 +21,11 @@ def emulated(monkeypatch):
         return [10.0 if device.api.launches else 100.0] * repeats
 
     def ask(worker, method, *args, limit, deadline):
-        with torch.no_grad():
-            return getattr(bench, method)(*args)
+        try:
+            with torch.no_grad():
+                return getattr(bench, method)(*args)
+        except WrongResult as error:
+            raise CandidateError("wrong", str(error)) from error
 
     monkeypatch.setattr(device, "time", time)
     monkeypatch.setattr(cpu, "open_device", lambda _: device)

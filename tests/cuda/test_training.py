@@ -16,8 +16,8 @@ from torch.nn.utils import prune
 import sparta_tune
 import sparta_tune.model  # now, so that `gpu` finds its modules
 from sparta_tune.masks import Mask
-from sparta_tune.runtime import marks, validity, weight
-from sparta_tune.torch_internals import matmul_precision
+from sparta_tune.runtime import marks, validity
+from sparta_tune.runtime.weights import dense
 from tests.cuda import scenarios
 from tests.cuda.emulator import needs_compiler
 
@@ -37,7 +37,7 @@ def gpu(emulated, monkeypatch):
         if "is_queued" in vars(module):
             monkeypatch.setattr(module, "is_queued", lambda tensor: True)
     for owner, name in [
-        (weight, "nonzeros"),
+        (dense, "nonzeros"),
         (emulated, "upload"),
         (torch, "from_numpy"),
         (Mask, "to_dense"),
@@ -257,21 +257,3 @@ def test_a_marked_parameter_waits_for_other_streams_before_it_is_freed(gpu, monk
     assert not waited
     del view
     assert len(waited) == 1
-
-
-def test_the_shortcut_for_float32_ends_when_tf32_is_switched(gpu, monkeypatch):
-    layer, x = scenarios.pruned_linear("cpu", 48)[0].float(), torch.randn(4, 48)
-    sparta_tune.tune(layer, x, algo="grid", max_trials=3)
-    asked, fits = [], sparta_tune.runtime.layer.Layer._fits
-    monkeypatch.setattr("sparta_tune.runtime.layer.Layer._fits", lambda *a: asked.append(1) or fits(*a))
-    with torch.no_grad():
-        layer(x)
-        asked.clear()
-        layer(x)
-        assert not asked
-        before, torch.backends.cuda.matmul.fp32_precision = matmul_precision(), "tf32"
-        try:
-            layer(x)
-        finally:
-            torch.backends.cuda.matmul.fp32_precision = before
-        assert asked

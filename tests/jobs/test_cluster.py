@@ -115,7 +115,7 @@ def test_a_worker_of_another_release_is_refused_whenever_it_joins(cli, scheduler
 
 def test_a_worker_does_not_read_the_request_of_another_release():
     with pytest.raises(ValueError, match=f"has sparta_tune {__version__}, and the job has 0.1.0"):
-        cluster.serve_request(b"not a pickle")
+        cluster.serve_request(b"not a pickle", "0.1.0")
 
 
 CLOCKS_A_DAY_AHEAD = """

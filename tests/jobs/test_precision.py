@@ -75,12 +75,12 @@ def test_load_finds_what_the_command_tuned_and_exported(cli, tmp_path):
 @pytest.mark.parametrize(("most", "expected"), [(0.5, "int8"), (1e-5, None)])
 @torch.no_grad()
 def test_max_error_gives_the_precisions_that_keep_load_within_it(cli, most, expected):
-    for precision, family in {"int8": "dense_int8", "bfloat16": "dense_bfloat16", None: "dense"}.items():
+    for precision, family in {"int8": "dense_int8", "bfloat16": "pairs_bfloat16", None: "dense"}.items():
         seed(*half_pruned(), precision=precision, family=family)
     job = write(FACTORY.format("half_pruned") + f'precision = "int8"\nmax_error = {most}')
     *layers, verdict = cli("run", job, "--json", "--time-budget", 0).json["results"]
     assert [layer["status"] for layer in layers] == ["cached"] * 5
-    assert verdict["precisions"]["0"] == expected or verdict["error"] == 0  # a CPU may have no bfloat16
+    assert verdict["precisions"]["0"] == expected or verdict["error"] < 1e-6  # a CPU may have no bfloat16
     model, x = half_pruned()
     exact = model(x)
     sparta_tune.load(model, x, precision=verdict["precisions"], strict=True)

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import sparta_tune
+from sparta_tune.families import families
 from sparta_tune.model.judging import audit
 from sparta_tune.model.layers.discovery import sites
 from sparta_tune.nn import CsrLinear
@@ -114,11 +115,13 @@ def test_load_binds_the_nearest_winner_and_says_so_unless_strict(threads):
     assert "tuned for 8 rows and 2 threads" in report.layers[0].reason and "nearest" in report.notes[0]
 
 
-def test_buckets_share_a_plan_only_where_its_layout_is_the_same():
+def test_buckets_share_a_plan_only_where_its_layout_is_the_same(monkeypatch):
+    family = type(families("spmm", "cpu")["unstructured"])
+    monkeypatch.setattr(family, "plan_key", lambda self, problem, *_: problem.rows < 16)
     layer = pruned(nn.Linear(24, 200))
     tuned(layer, X)
     (site,) = sites(layer)
-    slot, threads = site.operator.slot, torch.get_num_threads()
+    slot = site.operator.slot
     binding = slot.bindings[0]
 
     def kernel_for(rows):
@@ -126,8 +129,4 @@ def test_buckets_share_a_plan_only_where_its_layout_is_the_same():
             dataclasses.replace(binding.problem, rows=rows), binding.device, binding.winner, binding.binary
         ).kernel
 
-    torch.set_num_threads(2)
-    try:
-        assert kernel_for(1024) is kernel_for(2048) is not kernel_for(3)
-    finally:
-        torch.set_num_threads(threads)
+    assert kernel_for(1024) is kernel_for(2048) is not kernel_for(3)

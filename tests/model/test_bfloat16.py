@@ -26,7 +26,10 @@ def half_dead():
 
 
 @pytest.mark.parametrize("family", ["block_bfloat16", "pairs_bfloat16", "dense_bfloat16"])
-def test_a_layer_follows_its_weight_and_survives_copying(family):
+def test_a_layer_follows_its_weight_and_survives_copying(family, monkeypatch):
+    monkeypatch.setattr(
+        "sparta_tune.kernels.aten.bfloat16.DenseBfloat16.configs", lambda *_: [{}]
+    )  # as with AMX
     model, twin = half_dead()
     assert tuned(model, X, family=family).layers[0].kernel == family
     with torch.no_grad():

@@ -54,6 +54,7 @@ def test_a_job_finds_its_winners_in_its_bundle(cli, imported):
     expected = released("run")
     expected |= {"cached": expected["tuned"], "tuned": 0, "trials": 0}
     expected["results"] = [result | {"status": "cached", "trials": 0} for result in expected["results"]]
+    expected["results"][0]["config"] = {"vectors": 4}  # its successor has other knobs
     assert within(expected, cli("run", "job.toml", "--json").json)
 
 

@@ -1,4 +1,4 @@
-"""Pickled models, checkpoints and caches of release 0.1.0 give its results, on its kernels or their successors."""
+"""Pickled models, checkpoints and caches of release 0.1.0 give its results, on kernels."""
 
 import pickle
 import shutil

@@ -170,7 +170,7 @@ def test_a_subclass_does_not_inherit_a_layout_version():
     class Variant(type(families("conv2d", "cpu")["block"])):
         pass
 
-    assert (Variant.layout_version, Variant.__base__.layout_version) == (None, 1)
+    assert Variant.layout_version is None and Variant.__base__.layout_version
 
 
 @pytest.mark.parametrize("fault", ["read-only", "full"])

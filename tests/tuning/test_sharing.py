@@ -73,7 +73,7 @@ def blocks():
         (scattered, {}, True),
         (blocks, {}, False),
         (lambda: scattered(0.2), {}, False),
-        (lambda: scattered(0.8) & (torch.arange(512) % 8 == 0)[:, None], {}, False),
+        (lambda: scattered(1) & (torch.arange(512) % 8 == 0)[:, None], {}, False),
         (scattered, {"rows": 512}, False),
         (scattered, {"dtype": torch.bfloat16}, False),
         (scattered, {"precision": "int8"}, False),
