@@ -1,10 +1,7 @@
 """The private names of torch that the package uses. Where one is missing, its feature is off."""
 
-import builtins
 import contextlib
 import functools
-import inspect
-import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -257,72 +254,8 @@ def is_plain_fake(value: Any) -> bool:
 
 
 grad_mode_setter = _find("_C._set_grad_enabled")
-
-
-class Traced:
-    """Dynamo's trace of a call as one graph, for inputs of any size. Nothing is run.
-
-    Unlike torch.compile, this leaves the process's random states alone, and shares no cache. It raises if the
-    graph breaks, or if one of these names is missing.
-    """
-
-    def __init__(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        from unittest import mock
-
-        from torch._dynamo import config, convert_frame, utils
-        from torch.fx.experimental import _config as shapes
-
-        # Dynamo keeps what it knows of a function on its code and in its globals.
-        self._scope: dict[str, Any] = {"__name__": __name__, "__builtins__": builtins.__dict__}
-        entry = types.FunctionType(_entry.__code__.replace(), self._scope)
-        settings = {
-            "assume_static_by_default": False,
-            "specialize_float": True,
-            "skip_nnmodule_hook_guards": False,
-            "skip_tensor_guards_with_matching_dict_tags": False,
-            "use_numpy_random_stream": True,
-        }
-        settings |= {"record_runtime_overhead": False} if hasattr(config, "record_runtime_overhead") else {}
-        with (
-            convert_frame.compile_lock,
-            # Its wrapper would rewind the random numbers that other threads draw meanwhile.
-            mock.patch.object(convert_frame, "trace_frame", inspect.unwrap(convert_frame.trace_frame)),
-            torch._C._PreserveDispatchKeyGuard(),
-            torch.set_grad_enabled(torch.is_grad_enabled()),
-            config.patch(settings),
-            shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
-            utils.get_metrics_context(),
-            utils.dynamo_timed("fullgraph_capture"),
-        ):
-            found = convert_frame.fullgraph_capture(entry, (forward, args, kwargs))
-            output, backend = found.graph_capture_output, found.backend_input
-            if backend is None:
-                raise ValueError("it calls no operator")
-            guards = output.output_graph.guards
-            for guard in [guard for guard in guards if guard.create_fn_name() == "GLOBAL_STATE"]:
-                guards.inner.discard(guard)
-            self._guards = output.build_guards(entry.__code__).guard_manager
-        self.graph, self.inputs, self.code = backend.graph_module, backend.example_inputs, output.traced_code
-        self._name, self._bytecode = backend.backend_id, output.bytecode
-        held = [(guard, guard.obj_weakref()) for guard in guards if callable(guard.obj_weakref)]
-        self._compared = [thing for guard, thing in held if "ID_MATCH" in (guard.guard_types or ())]
-        """Guards know these by their addresses, which must not pass to other objects."""
-        self.read = [thing for _, thing in held]
-        """The objects that have guards."""
-
-    def passes(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Its guards, but for that of torch's global settings, such as the grad mode."""
-        return bool(self._guards.check({"forward": forward, "args": args, "kwargs": kwargs}))
-
-    def function(self, graph: Callable[..., Any]) -> Callable[..., Any]:
-        """What stands in for the call, with `graph` in place of the traced one, which it lets go of."""
-        self._scope[self._name] = graph
-        del self.graph, self.inputs, self.read
-        return types.FunctionType(self._bytecode, self._scope)
-
-
-def _entry(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return forward(*args, **kwargs)
+dict_version: Callable[[Any], int] = _find("_C._dynamo.guards.dict_version")
+"""It changes with every change to the dict."""
 
 
 # Instructions and operators.

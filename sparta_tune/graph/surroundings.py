@@ -1,19 +1,68 @@
-"""What a trace depends on, and Dynamo's guards take to be constant."""
+"""What a trace depends on besides its arguments, and whether all of that is still as it was."""
 
 import os
 from collections import OrderedDict
-from collections.abc import Sequence
-from itertools import repeat
+from collections.abc import Iterable, Sequence
+from itertools import chain, repeat
+from operator import is_
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+
+from sparta_tune.graph.dynamo import Read
+from sparta_tune.torch_internals import dict_version, likeness_test
 
 _CALLED = FunctionType, BuiltinFunctionType, MethodType, property
+_OF_FIXED_CLASS = dict, list, tuple, int, float, str, CodeType, Tensor, *_CALLED
+_MISSING = object()
+
+
+class Footprint:
+    """The dicts, lists, attributes and tensors that some guards read. While it `holds`, they pass again.
+
+    The guards themselves are thousands of steps from object to object, which take longer than the kernels
+    of a short sentence.
+    """
+
+    def __init__(self, reads: Iterable[Read]) -> None:
+        things: dict[int, Any] = {}
+        attributes: dict[tuple[int, str], Any] = {}
+        for thing, name in reads:
+            things[id(thing)] = thing
+            if name == "__dict__" or (isinstance(thing, nn.Module) and name in vars(thing)):
+                things[id(vars(thing))], name = vars(thing), "__dict__"
+            if name and not (isinstance(thing, MethodType) and name in ("__self__", "__func__")):
+                attributes[id(thing), name] = thing
+        dicts, self._lists = (
+            [thing for thing in things.values() if isinstance(thing, kind)] for kind in (dict, list)
+        )
+        self._tensors = [thing for thing in things.values() if isinstance(thing, Tensor)]
+        self._empty, self._filled = [d for d in dicts if not d], [d for d in dicts if d]
+        self._instances = [thing for thing in things.values() if not isinstance(thing, _OF_FIXED_CLASS)]
+        self._owners, self._names = list(attributes.values()), [name for _, name in attributes]
+        self._sizes, self._objects = self._read_sizes(), list(self._read_objects())
+        self._are_alike = likeness_test(*self._tensors)
+
+    def holds(self) -> bool:
+        return (
+            not any(self._empty)
+            and self._read_sizes() == self._sizes
+            and all(map(is_, self._read_objects(), self._objects))
+            and self._are_alike(*self._tensors)
+        )
+
+    def _read_sizes(self) -> list[int]:
+        return [*map(dict_version, self._filled), *map(len, self._lists)]
+
+    def _read_objects(self) -> Iterable[Any]:
+        found = map(getattr, self._owners, self._names, repeat(_MISSING))
+        return chain(map(type, self._instances), found, *self._lists)
 
 
 class Surroundings:
-    """Of a trace that has run `code`, and has read these `things`."""
+    """What Dynamo's guards take to be constant, for a trace that has run `code` and read these `things`."""
 
     def __init__(self, code: Sequence[CodeType], things: Sequence[Any]) -> None:
         code, things = list(set(code)), list({id(thing): thing for thing in things}.values())

@@ -1,5 +1,6 @@
 """One trace of a call: the function that stands in for it, and what must hold for a later call to use it."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -7,19 +8,21 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 
+from sparta_tune.graph.dynamo import Traced
 from sparta_tune.graph.gradients import with_exact_gradients
 from sparta_tune.graph.nodes import STORED, LayerCall, example, is_tensor, layer_of, may_draw, written_by
 from sparta_tune.graph.region import Region
 from sparta_tune.graph.rewrite import Fused, rewrite
 from sparta_tune.graph.runs import Run, join_runs
-from sparta_tune.graph.surroundings import Surroundings
+from sparta_tune.graph.surroundings import Footprint, Surroundings
 from sparta_tune.runtime import library
 from sparta_tune.runtime.dispatch import Slot
 from sparta_tune.runtime.tensors import is_ordinary
-from sparta_tune.torch_internals import Traced, grad_mode_setter, leaves
+from sparta_tune.torch_internals import grad_mode_setter, leaves
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 """A `forward`, and its arguments."""
+_MOST_CHANGES = 256
 
 
 class Untraceable(Exception):
@@ -46,6 +49,8 @@ class Trace:
         """As for an autograd function, which a trace without gradients would see into."""
         self._reads_memory = any("as_strided" in code.co_names for code in traced.code)
         self._surroundings = Surroundings(traced.code, [*root.modules(), *traced.read])
+        self._seen: tuple[Any, Footprint] | None = None
+        self._changes = 0
         self.runs: list[Run] = []
         self.run = traced.function(_function(module, self.runs))
 
@@ -57,7 +62,24 @@ class Trace:
         )
 
     def serves(self, call: Call, learning: bool) -> bool:
-        return learning in self.grad_modes and self._traced.passes(*call) and self._surroundings.are_same()
+        if not (learning in self.grad_modes and self._traced.passes(*call, whole=False)):
+            return False
+        seen = self._seen
+        is_same = seen is not None and seen[0] == call[0] and seen[1].holds()
+        return (is_same or self._passes_after_change(call)) and self._surroundings.are_same()
+
+    def _passes_after_change(self, call: Call) -> bool:
+        """A new footprint takes milliseconds, so a model that keeps changing gets one ever more rarely."""
+        self._seen, footprint = None, None
+        if not self._traced.passes(*call, whole=True):
+            return False
+        self._changes += 1
+        if self._changes.bit_count() == 1 or not self._changes % _MOST_CHANGES:
+            with contextlib.suppress(Exception):  # another thread has changed the model
+                footprint = Footprint(self._traced.reads(call[0]))
+        if footprint and self._traced.passes(*call, whole=True):
+            self._seen = call[0], footprint
+        return True
 
 
 def likeness(thing: Any, made: dict[int, Tensor]) -> Any:
