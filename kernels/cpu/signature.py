@@ -43,6 +43,14 @@ class Call:
     def __call__(self, **numbers: float) -> None:
         self._kernel(*(self._numbers | numbers).values())
 
+    def leading(self, *names: str, **numbers: float) -> Callable[..., None]:
+        """The same call with these first arguments by position, which is two microseconds quicker."""
+        found = self._numbers | numbers
+        if tuple(found)[: len(names)] != names:
+            raise TypeError(f"the kernel's first arguments are not {', '.join(names)}")
+        others = tuple(found.values())[len(names) :]
+        return lambda *first: self._kernel(*first, *others)
+
     def launch(self, **arguments: Any) -> Launch:
         """The same call as data, which takes tensors in place of their addresses."""
         return Launch(self._kernel, self._fixed | arguments)

@@ -1,5 +1,6 @@
 """What a trace depends on besides its arguments, and whether all of that is still as it was."""
 
+import functools
 import os
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -31,7 +32,7 @@ class Footprint:
         attributes: dict[tuple[int, str], Any] = {}
         for thing, name in reads:
             things[id(thing)] = thing
-            if name == "__dict__" or (isinstance(thing, nn.Module) and name in vars(thing)):
+            if name == "__dict__" or (_is_slow_to_ask(thing) and name in vars(thing)):
                 things[id(vars(thing))], name = vars(thing), "__dict__"
             if name and not (isinstance(thing, MethodType) and name in ("__self__", "__func__")):
                 attributes[id(thing), name] = thing
@@ -61,6 +62,11 @@ class Footprint:
         return chain(map(type, self._instances), found, *self._lists)
 
 
+def _is_slow_to_ask(thing: Any) -> bool:
+    """Other objects' dicts may change with each call, and so are not watched whole."""
+    return isinstance(thing, nn.Module) or isinstance(type(thing).__getattribute__, FunctionType)
+
+
 class Surroundings:
     """What Dynamo's guards take to be constant, for a trace that has run `code` and read these `things`."""
 
@@ -77,8 +83,10 @@ class Surroundings:
         self._owners, self._names = zip(*places, strict=True)
         # What `getattr` with a default did not find in a Python module.
         texts = {text for one in code if {"getattr", "hasattr"} & {*one.co_names} for text in one.co_consts}
-        self._modules = [vars(thing).keys() for thing in things if isinstance(thing, ModuleType)]
-        self._texts = {text for text in texts if isinstance(text, str)}
+        self._modules = modules = [vars(thing).keys() for thing in things if isinstance(thing, ModuleType)]
+        wanted = {text for text in texts if isinstance(text, str)}
+        # It is looked for again only once a module has more names, or fewer.
+        self._found = functools.lru_cache(1)(lambda *sizes: [names & wanted for names in modules])
         self._ordered = [thing for thing in things if isinstance(thing, OrderedDict) and len(thing) > 1]
         self._reads_environment = not names.isdisjoint(["environ", "getenv"])
         self._state = self._read()
@@ -90,7 +98,7 @@ class Surroundings:
         """The number of threads is no part of it, so a server's workers may set their own."""
         return (
             list(map(getattr, self._owners, self._names, repeat(None))),
-            [names & self._texts for names in self._modules],
+            self._found(*map(len, self._modules)),
             list(map(list, self._ordered)),
             self._reads_environment and os.environ.copy(),
             torch.get_default_dtype(),

@@ -48,12 +48,12 @@ class Layer(Operator, Generic[WeightT]):
         )
         if is_compiling():
             return self._in_graph(x, weight, bias, training, inference)
-        slot.last = None
+        before, slot.last = slot.last, None
         if is_transformed():
             return (self.exported if is_tracing() else self.plain)(x, weight, bias)
-        if not (
-            self.compressed or self._has_kernel(x, weight, inference) or (learning and self.trains_sparse())
-        ):
+        # Asking first makes a dense call quick. After a sparse one, `forward` may as well find out.
+        is_sparse = self.compressed or (self.trains_sparse() if learning else before and not before.is_dense)
+        if not (is_sparse or self._has_kernel(x, weight, inference)):
             return self.plain(x, weight, bias)
         if not (tensors := self._for_kernels(x, weight, bias, _is_there)):
             return self.unusual(x, weight, bias, training)

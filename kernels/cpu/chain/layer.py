@@ -3,9 +3,10 @@
 With fewer rows than a vector has lanes, `lanes` narrows the vectors.
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +26,7 @@ from ..product.forms import BYTES, FLOATS, PAIRS, QUADS
 from ..product.kinds import KINDS, Kind, cycles
 from ..product.slices import MOST_ENTRIES
 from .lowering import Cut
+from .panels_kernel import TENSORS
 from .tiling import Tiling, panel_shapes, rounded
 
 _FARTHEST = 8 * 0xFFFF
@@ -50,10 +52,10 @@ def _tiles(kind: Kind, problem: Problem, device: Cpu) -> Iterator[tuple[Config, 
     """The register tiles, each with its cycles for all the rows."""
     narrow = {"lanes": max(4, problem.bucket)} if problem.bucket < device.lanes and not kind.precision else {}
     device = _narrowed(device, narrow)
-    fewer = kind.format.shared and device.registers < 32 and kind.form.joins == 1
-    shapes = [
-        shape for most in ((4, 3, 2) if fewer else (4,)) for shape in panel_shapes(problem.rows, device, most)
-    ]
+    # Fewer vectors leave registers for more members, or let a whole piece of int8 stay in L1.
+    is_cramped = kind.format.shared and device.registers < 32 and kind.form.joins == 1
+    heights = (4, 3, 2) if is_cramped else (4, 3) if kind == Kind(QUADS, SCATTERED) else (4,)
+    shapes = [shape for most in heights for shape in panel_shapes(problem.rows, device, most)]
     for vectors, parts in dict.fromkeys((max(kind.form.joins, v), parts) for v, parts in shapes):
         usual = kind.members(vectors, device.registers)
         counts = {2, 4, min(8, usual)} if kind.format.pads else {usual, max(2, 8 // vectors)}
@@ -121,13 +123,17 @@ class Lone(Family[Cpu]):
         layout, launcher = _tiling(problem, config, device).lay_out(kernel)
         outs, dtype, cpu = problem.mask.shape[0], problem.dtype, torch.device("cpu")
 
+        @functools.lru_cache(maxsize=64)
+        def bound(rows: int, threads: int) -> tuple[Callable[..., None], int]:
+            call, size, sizes = launcher(rows, threads)
+            return call.leading("packed", "scratch", *TENSORS[:3], **sizes), size
+
         def run(empty: Empty, packed: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
             *leading, _ = x.shape
             y = empty((*leading, outs), dtype=dtype, device=cpu)
-            call, size, sizes = launcher(math.prod(leading), torch.get_num_threads())
+            call, size = bound(math.prod(leading), torch.get_num_threads())
             added = 0 if bias is None else read_address(bias)
-            tensors = {"tensor_0": read_address(x), "tensor_1": y.data_ptr(), "tensor_2": added}
-            call(**tensors, packed=packed.data_ptr(), scratch=scratch(size), **sizes)
+            call(packed.data_ptr(), scratch(size), read_address(x), y.data_ptr(), added)
             return y
 
         def pack(values: Tensor, smoothing: Tensor | None = None) -> Tensor:

@@ -22,8 +22,9 @@ from .program import CODES, FIELDS, TURN
 
 TENSORS = [f"tensor_{number}" for number in range(MOST_TENSORS)]
 SIGNATURE = Signature(
+    "packed scratch",
     *TENSORS,
-    "packed scratch rows threads panels team",
+    "rows threads panels team",
     "code:int64 turns:int64 turn_count size indices:uint8",
 )
 """`team` threads share a panel and its `size` bytes of scratch. Those start with `COUNTERS` bytes, and a

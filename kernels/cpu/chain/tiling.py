@@ -1,6 +1,5 @@
 """What the families on the panel kernel share: how a chain is cut, what that costs, and the call."""
 
-import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -98,7 +97,6 @@ class Tiling:
             own |= dict.fromkeys(TENSORS, 0) | {"turn_count": len(program.turns), "size": size}  # type: ignore[arg-type]
             calls.append((SIGNATURE.bind(kernel, **own), size))
 
-        @functools.lru_cache(maxsize=64)
         def launcher(rows: int, threads: int) -> tuple[Call, int, dict[str, int]]:
             panels, team = _sharing(rows, threads, cut, lanes)
             call, size = calls[team > 1]
