@@ -1,4 +1,4 @@
-"""From a pretrained text model to a deployed one: prune, recover, tune, save and load. See docs/tutorial.md.
+"""From a pretrained text model to a deployed one: prune, recover, tune, save and load. See docs/pruning.md.
 
     python examples/prune_and_deploy.py --text your_corpus.txt
 

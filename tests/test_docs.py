@@ -36,7 +36,7 @@ def test_readme_lists_every_page():
 
 def test_the_example_family_is_found_and_right(tmp_path, monkeypatch):
     pytest.importorskip("tvm")
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/kernels.md").read_text(), re.DOTALL)
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/internals.md").read_text(), re.DOTALL)
     (tmp_path / "documented_family.py").write_text(code)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("SPARTA_TUNE_FAMILIES", "documented_family")

@@ -2,7 +2,7 @@
 
 `dense` is the fused kernel behind torch's `scaled_dot_product_attention`, where the mask fits whole and
 that kernel takes the problem. It is called directly, since the public function hides the log-sum-exp.
-Elsewhere it is `compact`: bands of queries, each over the keys that it keeps.
+Elsewhere it works in bands of queries, each over the keys that it keeps.
 """
 
 import functools

@@ -31,7 +31,7 @@ class LastCall:
         kinds = {"layers": self.layers, "regions": self.regions}
         counts = {kind: Counter(found.values()).most_common() for kind, found in kinds.items() if found}
         lines = [
-            f"Of {len(kinds[kind])} {kind}, "
+            f"Of {len(kinds[kind])} {kind if len(kinds[kind]) > 1 else kind[:-1]}, "
             + ", ".join(f"{n} ran {_article(in_words([kernel]))}" for kernel, n in found)
             + "."
             for kind, found in counts.items()
