@@ -30,7 +30,7 @@ class Planner:
         self._kernels: dict[str, bytes] = {}
         self._scratch = 0
         self.inputs = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in inputs]
-        self._names = {x.untyped_storage(): f"input_{number}" for number, x in enumerate(self.inputs)}
+        self._names = {x.untyped_storage(): (f"input_{at}", x.dtype) for at, x in enumerate(self.inputs)}
 
     def add(self, fused: Fused, *arguments: Any) -> Sequence[Tensor]:
         """In place of `fused(*arguments)`."""
@@ -74,11 +74,12 @@ class Planner:
         tensor = self._made[name := f"value_{len(self._made)}"] = torch.empty(
             shape, dtype=dtype, device="meta"
         )
-        self._names[tensor.untyped_storage()] = name
+        self._names[tensor.untyped_storage()] = name, dtype
         return tensor
 
     def _view(self, x: Tensor) -> View:
-        if (name := self._names.get(x.untyped_storage())) is None:
+        name, dtype = self._names.get(x.untyped_storage(), ("", None))
+        if dtype is not x.dtype:
             raise NoPlan
         return View(name, x.dtype, tuple(x.shape), x.stride(), int(x.storage_offset()))
 

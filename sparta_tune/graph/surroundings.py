@@ -1,11 +1,12 @@
 """What a trace depends on besides its arguments, and whether all of that is still as it was."""
 
 import functools
+import gc
 import os
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, repeat
-from operator import is_
+from operator import attrgetter, is_
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from sparta_tune.graph.dynamo import Read
 from sparta_tune.torch_internals import dict_version, likeness_test
 
-_CALLED = FunctionType, BuiltinFunctionType, MethodType, property
+_CALLED = FunctionType, BuiltinFunctionType, MethodType, property, staticmethod, classmethod
 _OF_FIXED_CLASS = dict, list, tuple, int, float, str, CodeType, Tensor, *_CALLED
 _MISSING = object()
 
@@ -36,6 +37,9 @@ class Footprint:
                 things[id(vars(thing))], name = vars(thing), "__dict__"
             if name and not (isinstance(thing, MethodType) and name in ("__self__", "__func__")):
                 attributes[id(thing), name] = thing
+        # What a class's own `__getattribute__` gives may depend on any attribute of the class.
+        kinds = {type(thing) for thing in things.values() if _has_own_lookup(thing)}
+        things |= {id(own): own for own in _class_dicts(kinds)}
         dicts, self._lists = (
             [thing for thing in things.values() if isinstance(thing, kind)] for kind in (dict, list)
         )
@@ -64,7 +68,16 @@ class Footprint:
 
 def _is_slow_to_ask(thing: Any) -> bool:
     """Other objects' dicts may change with each call, and so are not watched whole."""
-    return isinstance(thing, nn.Module) or isinstance(type(thing).__getattribute__, FunctionType)
+    return isinstance(thing, nn.Module) or _has_own_lookup(thing)
+
+
+def _has_own_lookup(thing: Any) -> bool:
+    return isinstance(type(thing).__getattribute__, FunctionType)
+
+
+def _class_dicts(classes: Iterable[type]) -> list[dict[str, Any]]:
+    """`vars` gives only a view of each, which has no version."""
+    return [gc.get_referents(vars(one))[0] for one in {base for cls in classes for base in cls.__mro__}]
 
 
 class Surroundings:
@@ -74,19 +87,15 @@ class Surroundings:
         code, things = list(set(code)), list({id(thing): thing for thing in things}.values())
         names = {"forward", "__call__", *(name for one in code for name in (one.co_name, *one.co_names))}
         classes = {thing if isinstance(thing, type) else type(thing) for thing in things}
-        places = [
-            (owner, name)
-            for owner in (*classes, torch, torch.nn.functional)
-            for name in names.intersection(dir(owner))
-            if isinstance(getattr(owner, name, None), _CALLED)
-        ]
-        self._owners, self._names = zip(*places, strict=True)
         # What `getattr` with a default did not find in a Python module.
         texts = {text for one in code if {"getattr", "hasattr"} & {*one.co_names} for text in one.co_consts}
-        self._modules = modules = [vars(thing).keys() for thing in things if isinstance(thing, ModuleType)]
-        wanted = {text for text in texts if isinstance(text, str)}
-        # It is looked for again only once a module has more names, or fewer.
-        self._found = functools.lru_cache(1)(lambda *sizes: [names & wanted for names in modules])
+        modules = [vars(thing) for thing in things if isinstance(thing, ModuleType)]
+        self._present = _Derived(modules, lambda own: own.keys() & texts)
+        self._called = _Derived(
+            [*_class_dicts(classes), vars(torch), vars(torch.nn.functional)],
+            lambda own: {name: own[name] for name in own.keys() & names if isinstance(own[name], _CALLED)},
+        )
+        self._functions = [f for own in self._called() for f in own.values() if isinstance(f, FunctionType)]
         self._ordered = [thing for thing in things if isinstance(thing, OrderedDict) and len(thing) > 1]
         self._reads_environment = not names.isdisjoint(["environ", "getenv"])
         self._state = self._read()
@@ -97,10 +106,21 @@ class Surroundings:
     def _read(self) -> tuple[Any, ...]:
         """The number of threads is no part of it, so a server's workers may set their own."""
         return (
-            list(map(getattr, self._owners, self._names, repeat(None))),
-            self._found(*map(len, self._modules)),
+            self._called(),
+            list(map(attrgetter("__code__"), self._functions)),
+            self._present(),
             list(map(list, self._ordered)),
             self._reads_environment and os.environ.copy(),
             torch.get_default_dtype(),
             torch.are_deterministic_algorithms_enabled(),
         )
+
+
+class _Derived:
+    """A function of each of some dicts, which is computed again only after one has changed."""
+
+    def __init__(self, dicts: list[dict[str, Any]], function: Callable[[dict[str, Any]], Any]) -> None:
+        self._dicts, self._found = dicts, functools.lru_cache(1)(lambda *_: list(map(function, dicts)))
+
+    def __call__(self) -> list[Any]:
+        return self._found(*map(dict_version, self._dicts))

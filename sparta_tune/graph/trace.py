@@ -1,6 +1,7 @@
 """One trace of a call: the function that stands in for it, and what must hold for a later call to use it."""
 
 import contextlib
+import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -22,7 +23,8 @@ from sparta_tune.torch_internals import grad_mode_setter, leaves
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 """A `forward`, and its arguments."""
-_MOST_CHANGES = 256
+_PAUSE = 20
+"""Between footprints, in multiples of the time that one takes: a model may change itself on each call."""
 
 
 class Untraceable(Exception):
@@ -50,7 +52,7 @@ class Trace:
         self._reads_memory = any("as_strided" in code.co_names for code in traced.code)
         self._surroundings = Surroundings(traced.code, [*root.modules(), *traced.read])
         self._seen: tuple[Any, Footprint] | None = None
-        self._changes = 0
+        self._next_footprint = 0.0
         self.runs: list[Run] = []
         self.run = traced.function(_function(module, self.runs))
 
@@ -69,14 +71,13 @@ class Trace:
         return (is_same or self._passes_after_change(call)) and self._surroundings.are_same()
 
     def _passes_after_change(self, call: Call) -> bool:
-        """A new footprint takes milliseconds, so a model that keeps changing gets one ever more rarely."""
         self._seen, footprint = None, None
         if not self._traced.passes(*call, whole=True):
             return False
-        self._changes += 1
-        if self._changes.bit_count() == 1 or not self._changes % _MOST_CHANGES:
+        if (start := time.monotonic()) >= self._next_footprint:
             with contextlib.suppress(Exception):  # another thread has changed the model
                 footprint = Footprint(self._traced.reads(call[0]))
+            self._next_footprint = start + _PAUSE * (time.monotonic() - start)
         if footprint and self._traced.passes(*call, whole=True):
             self._seen = call[0], footprint
         return True

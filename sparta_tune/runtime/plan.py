@@ -107,7 +107,7 @@ class FusedPlan:
             for name in ("target", "inputs", "outputs", "results", "workspace", "steps")
         }
         text = json.dumps({"format": FORMAT, **own}, default=_name)
-        tensors = {name: constant.reshape(-1).view(torch.uint8) for name, constant in self.constants.items()}
+        tensors = {name: _as_bytes(constant) for name, constant in self.constants.items()}
         tensors |= {
             key: torch.frombuffer(bytearray(code), dtype=torch.uint8) for key, code in self.kernels.items()
         }
@@ -155,7 +155,10 @@ class Runner:
             raise Unavailable(f"the plan's kernels are for {plan.target}, and this is {device.target}")
         self._workspace, self._outputs, self._constants = plan.workspace, plan.outputs, plan.constants
         names = [view.buffer for view in (*plan.inputs, *plan.outputs)]
-        self._results = [(names.index(view.buffer), view in plan.outputs, view) for view in plan.results]
+        self._results = [
+            (names.index(view.buffer), view in plan.outputs and view not in plan.results[:at], view)
+            for at, view in enumerate(plan.results)
+        ]
         # The first base is zero: for numbers, and for constants, whose addresses are known by now.
         bases = {name: (position, 0) for position, name in enumerate([WORKSPACE, *names], 2)}
         bases |= {name: (1, constant.data_ptr()) for name, constant in plan.constants.items()}
@@ -192,6 +195,10 @@ class Runner:
 
 def _part(tensor: Tensor, view: View) -> Tensor:
     return tensor.as_strided(view.shape, view.strides, tensor.storage_offset() + view.offset)
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 def _name(dtype: Any) -> str:

@@ -229,11 +229,13 @@ class Tuner:
 def _successor(session: Session, winner: Winner) -> Winner:
     """The winner with its own config if that is still offered, and else with the cost model's choice.
 
-    That is one of its own family's if there is any. Its times stay, since nothing is measured.
+    That is one of its own family's if there is any, and never of a lower precision. Its times stay, since
+    nothing is measured.
     """
-    found = [
-        t for t in candidates(replace(session.problem, rows=winner.rows), session.device) if t.family != DENSE
-    ]
+    problem = replace(session.problem, rows=winner.rows)
+    family = families(problem.op, session.device.torch_device.type).get(winner.family)
+    problem = replace(problem, precision=family.precision_for(problem) if family else None)
+    found = [trial for trial in candidates(problem, session.device) if trial.family != DENSE]
     own = [trial for trial in found if trial.family == winner.family]
     found = [trial for trial in own if trial.config.items() <= winner.config.items()] or own or found
     if not found:

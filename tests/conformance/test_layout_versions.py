@@ -36,6 +36,7 @@ def fingerprint(family, case, dtype, config):
     def bind(signature, kernel, **fixed):
         values = {name: np.asarray(value).astype(np.int64).tolist() for name, value in fixed.items()}
         seen.append([(name, kind, values.get(name)) for name, kind in signature.kinds.items()])
+        return mock.Mock()
 
     with mock.patch.object(Signature, "bind", bind):
         plan = family.plan(problem, config, DEVICE, None)

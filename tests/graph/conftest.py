@@ -9,3 +9,9 @@ def no_trace_logs():
     logging.disable(logging.DEBUG)
     yield
     logging.disable(logging.NOTSET)
+
+
+@pytest.fixture(autouse=True)
+def footprint_on_each_call(monkeypatch):
+    """So that a test's changes meet the quick check, as they would in a server."""
+    monkeypatch.setattr("sparta_tune.graph.trace._PAUSE", 0)

@@ -14,6 +14,7 @@ import sparta_tune
 from sparta_tune import FusedPlan
 from sparta_tune.backends import Unavailable, open_device
 from sparta_tune.backends.cpu import Launch
+from tests.graph.bound import fuse
 from tests.model.winners import close, pruned, seed
 
 pytestmark = pytest.mark.usefixtures("kernels_win")
@@ -98,6 +99,33 @@ def test_what_torch_must_compute_is_left_to_it(between, plans):
     close(model(X), twin(X))
     ran = sparta_tune.last_call(model)
     assert len(ran.plans) == plans and "unfused" not in ran.regions.values()
+
+
+def changed_in_place(x):
+    x.view(x.shape).unsqueeze_(0)
+    return x
+
+
+@pytest.mark.parametrize("between", [lambda x: x.view(torch.int32).sign() * x, changed_in_place])
+@torch.no_grad()
+def test_views_of_a_result_are_tensors_of_their_own_and_of_their_own_dtype(between):
+    model, twin = fused(Stack(between))
+    close(model(X), twin(X))
+    assert "unfused" not in sparta_tune.last_call(model).regions.values()
+
+
+@torch.no_grad()
+def test_a_plan_of_convolutions_is_saved(tmp_path):
+    model, x = (
+        nn.Sequential(nn.Conv2d(8, 16, 3), nn.ReLU(), nn.Conv2d(16, 8, 1)).eval(),
+        torch.randn(2, 8, 9, 9),
+    )
+    sparta_tune.sparsify.prune(model, 0.7, types=nn.Conv2d)
+    expected = model(x)
+    fuse(model, "conv_chain", x)
+    model(x)
+    sparta_tune.last_call(model).plans[0].save(tmp_path / "plan")
+    close(*FusedPlan.load(tmp_path / "plan")(x), expected)
 
 
 @torch.no_grad()

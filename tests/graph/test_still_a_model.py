@@ -7,6 +7,7 @@ import io
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
 
 import pytest
 import torch
@@ -18,6 +19,8 @@ from tests.graph.bound import fuse, run_fused
 from tests.model.winners import close, pruned
 
 SHIFT = 1.0
+LIBRARY = ModuleType("library")
+LIBRARY.OLD = 1.0
 
 
 class Block(nn.Module):
@@ -91,6 +94,51 @@ def test_arguments_globals_and_classes_are_guarded_too(pair, monkeypatch):
     close(run_fused(model, x, regions=1), twin(x))
     monkeypatch.setattr(Block, "forward", lambda self, x: x.tanh())
     close(run_fused(model, x, regions=0), twin(x))
+
+
+class Settings:
+    aliases = {}  # noqa: RUF012
+
+    def __init__(self):
+        self.factor, self.other = 2.0, 3.0
+
+    def __getattribute__(self, name):
+        return super().__getattribute__(type(self).aliases.get(name, name))
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.settings, self.shift = Settings(), 1.0
+
+    def forward(self, x):
+        return x * self.settings.factor * getattr(LIBRARY, "NEW", 1.0) + self.shift
+
+
+def rename_in_library(patch):
+    patch.delattr(LIBRARY, "OLD")
+    patch.setattr(LIBRARY, "NEW", 3.0, raising=False)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda patch: patch.setattr(Settings, "aliases", {"factor": "other"}),
+        rename_in_library,
+        lambda patch: patch.setattr(Scaled.forward, "__code__", (lambda self, x: -x).__code__),
+        lambda patch: patch.setattr(Scaled, "shift", property(lambda self: 7.0), raising=False),
+    ],
+)
+@torch.no_grad()
+def test_changes_to_classes_and_libraries_show(change, monkeypatch):
+    model, x = pruned(nn.Sequential(Block(), Scaled()), 0.85).eval(), torch.randn(70, 24)
+    twin = copy.deepcopy(model)
+    fuse(model, "chain", x)
+    before = [run_fused(model, x, regions=1) for _ in range(2)][-1]
+    assert model.forward.last._seen[1].holds()
+    change(monkeypatch)
+    close(model(x), twin(x))
+    assert not torch.allclose(before, twin(x))
 
 
 class Shifted(Block):
