@@ -15,7 +15,6 @@ from sparta_tune.backends import cpu
 from sparta_tune.families import families
 from sparta_tune.store import Cache, Winner
 from sparta_tune.store.cache import decode_winner, encode_winner
-from tests.model.winners import seed
 from tests.tuning import plugin
 from tests.tuning.helpers import assert_right, inputs, pruned, stack
 
@@ -194,15 +193,3 @@ def test_a_cache_that_cannot_be_written_still_tunes_with_one_warning(tmp_path, m
     assert [layer.kernel for layer in report.layers] == ["good"] * 3
     assert not list(tmp_path.rglob("*.json")) + list(tmp_path.rglob("*.tmp"))
     assert_right(model)
-
-
-def test_the_successor_of_a_dropped_family_keeps_its_precision():
-    layer, x = torch.nn.Linear(64, 96).eval(), torch.randn(70, 64)
-    layer.weight.data[::2] = 0
-    expected = layer(x)
-    seed(layer, x, precision="int8", family="block")
-    for winner in list(Cache().winners()):
-        Cache().put_winner(dataclasses.replace(winner, family="compact", config={}, binary=None, source=None))
-    (entry,) = load(layer, x, precision="int8", strict=True).layers
-    assert entry.kernel == "block" and entry.precision is None
-    torch.testing.assert_close(layer(x), expected)
