@@ -4,6 +4,7 @@ Only NumPy and that engine are installed there. It saves the model's output, and
 standard input, a number of seconds, with the milliseconds of each call that it made in so long.
 """
 
+import functools
 import json
 import os
 import statistics
@@ -17,6 +18,7 @@ import numpy as np
 
 Call = Callable[[], Any]
 Feed = dict[str, np.ndarray]
+Engine = Callable[[Feed], np.ndarray]
 
 
 def burst(call: Callable[[], object], seconds: float) -> list[float]:
@@ -37,15 +39,14 @@ def kept(path: Path, write: Callable[[Path], object]) -> Path:
     return path
 
 
-def deepsparse(path: Path, feed: Feed, precision: str, threads: int) -> list[Call]:
-    from deepsparse import Engine
+def deepsparse(path: Path, feeds: list[Feed], precision: str, threads: int) -> list[Engine]:
+    import deepsparse
 
-    arrays = list(feed.values())
-    engine = Engine(str(path), batch_size=len(arrays[0]), num_cores=threads)
-    return [lambda: engine.run(arrays, val_inp=False)[0]]
+    engine = deepsparse.Engine(str(path), batch_size=len(next(iter(feeds[0].values()))), num_cores=threads)
+    return [lambda feed: engine.run(list(feed.values()), val_inp=False)[0]]
 
 
-def openvino(path: Path, feed: Feed, precision: str, threads: int) -> list[Call]:
+def openvino(path: Path, feeds: list[Feed], precision: str, threads: int) -> list[Engine]:
     """Int8 is NNCF's, calibrated on the very inputs. Its other layers may run in bfloat16."""
     import openvino as ov
 
@@ -54,15 +55,17 @@ def openvino(path: Path, feed: Feed, precision: str, threads: int) -> list[Call]
     def quantise(target: Path) -> None:
         import nncf
 
-        kind = nncf.ModelType.TRANSFORMER if next(iter(feed.values())).ndim < 4 else None
-        model = nncf.quantize(core.read_model(path), nncf.Dataset([feed]), model_type=kind, subset_size=1)
+        kind = nncf.ModelType.TRANSFORMER if next(iter(feeds[0].values())).ndim < 4 else None
+        model = nncf.quantize(
+            core.read_model(path), nncf.Dataset(feeds), model_type=kind, subset_size=len(feeds)
+        )
         ov.save_model(model, target, compress_to_fp16=False)
 
-    def start(hint: str) -> Call:
+    def start(hint: str) -> Engine:
         config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": hint}
         config |= {"INFERENCE_NUM_THREADS": str(threads), "ENABLE_HYPER_THREADING": "YES"}
         request = core.compile_model(source, "CPU", config).create_infer_request()
-        return lambda: request.infer(feed, share_inputs=True, share_outputs=True)[0]
+        return lambda feed: request.infer(feed, share_inputs=True, share_outputs=True)[0]
 
     has_bfloat16 = "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
     if precision == "bfloat16" and not has_bfloat16:
@@ -72,7 +75,7 @@ def openvino(path: Path, feed: Feed, precision: str, threads: int) -> list[Call]
     return [start(hint) for hint in hints[precision]]
 
 
-def onnxruntime(path: Path, feed: Feed, precision: str, threads: int) -> list[Call]:
+def onnxruntime(path: Path, feeds: list[Feed], precision: str, threads: int) -> list[Engine]:
     """The file as it is, and after ONNX Runtime's own optimiser for transformers."""
     import onnxruntime as ort
 
@@ -81,7 +84,7 @@ def onnxruntime(path: Path, feed: Feed, precision: str, threads: int) -> list[Ca
 
         optimize_model(str(path), opt_level=0).save_model_to_file(str(target))
 
-    def start(source: Path) -> Call:
+    def start(source: Path) -> Engine:
         def quantise(target: Path) -> None:
             from onnx import TensorProto
             from onnxruntime.quantization import quantize_dynamic
@@ -95,12 +98,17 @@ def onnxruntime(path: Path, feed: Feed, precision: str, threads: int) -> list[Ca
         options.add_session_config_entry("session.force_spinning_stop", "1")
         model = kept(source.with_suffix(".int8.onnx"), quantise) if precision == "int8" else source
         session = ort.InferenceSession(model, options)
-        return lambda: session.run(None, feed)[0]
+        return lambda feed: session.run(None, feed)[0]
 
     return [start(path), start(kept(path.with_name("fused.onnx"), fuse))]
 
 
 ENGINES = {engine.__name__: engine for engine in (deepsparse, openvino, onnxruntime)}
+
+
+def run_all(engine: Engine, feeds: list[Feed]) -> np.ndarray:
+    """An engine may write each output over the last."""
+    return engine(feeds[0]) if len(feeds) == 1 else np.concatenate([engine(feed).copy() for feed in feeds])
 
 
 def fastest(settings: list[Call]) -> Call:
@@ -116,7 +124,12 @@ def fastest(settings: list[Call]) -> Call:
 def main(name: str, precision: str, threads: str, model: str, inputs: str, output: str) -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # the engines print banners
-    call = fastest(ENGINES[name](Path(model), dict(np.load(inputs)), precision, int(threads)))
+    calls: dict[str, Feed] = {}
+    for key, array in np.load(inputs).items():
+        calls.setdefault(key.partition(" ")[0], {})[key.partition(" ")[2]] = array
+    feeds = list(calls.values())
+    engines = ENGINES[name](Path(model), feeds, precision, int(threads))
+    call = fastest([functools.partial(run_all, engine, feeds) for engine in engines])
     np.save(output, call())
     print("[]", file=answers)
     for line in sys.stdin:

@@ -28,8 +28,8 @@ from torch import Tensor, nn
 
 from benchmarks import engine
 
-Inputs = Tensor | Mapping[str, Tensor]
-"""A model's one argument, or its keyword arguments."""
+Inputs = Tensor | Mapping[str, Tensor] | list[dict[str, Tensor]]
+"""A model's one argument, its keyword arguments, or those of several calls that are timed as one."""
 
 IN_TORCH = ["torch.compile", "torch.compile-bfloat16", "torch-bfloat16", "torch-int8"]
 ENGINES = ["onnxruntime", "onnxruntime-int8", "openvino", "openvino-bfloat16", "openvino-int8", "deepsparse"]
@@ -68,6 +68,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def first_output(model: Callable[..., Any], inputs: Inputs) -> Tensor:
+    if isinstance(inputs, list):
+        return torch.cat([first_output(model, one) for one in inputs])
     found = model(inputs) if isinstance(inputs, Tensor) else model(**inputs)
     return found if isinstance(found, Tensor) else found[0]
 
@@ -88,7 +90,7 @@ def dynamic_int8(model: nn.Module) -> nn.Module:
         return torch.ao.quantization.quantize_dynamic(model, config)
 
 
-def in_torch(name: str, model: nn.Module, inputs: Inputs) -> Contender:
+def in_torch(name: str, model: nn.Module, inputs: Any) -> Contender:
     def narrow(tensor: Tensor) -> Tensor:
         return tensor.bfloat16() if tensor.is_floating_point() else tensor
 
@@ -111,9 +113,19 @@ class _Positional(nn.Module):
 
 
 def export(model: nn.Module, inputs: Inputs, folder: Path) -> tuple[Path, Path]:
-    """An ONNX file for these very weights and shapes, and the inputs beside it. Needs `pip install onnx`."""
-    named = {"x": inputs} if isinstance(inputs, Tensor) else dict(inputs)
-    digest = xxhash.xxh3_64(repr((model, [(name, x.shape, x.dtype) for name, x in named.items()])).encode())
+    """An ONNX file for these very weights, and the inputs beside it. Needs `pip install onnx`.
+
+    Its shapes are those of the inputs, or for several calls, free along the first two axes.
+    """
+    feeds = (
+        inputs
+        if isinstance(inputs, list)
+        else [{"x": inputs} if isinstance(inputs, Tensor) else dict(inputs)]
+    )
+    named, inputs = feeds[0], inputs[0] if isinstance(inputs, list) else inputs
+    axes = {name: {0: "batch", 1: "length"} for name in named} if len(feeds) > 1 else None
+    shapes = axes or [(name, x.shape, x.dtype) for name, x in named.items()]
+    digest = xxhash.xxh3_64(repr((model, shapes)).encode())
     for tensor in model.state_dict().values():
         digest.update(tensor.clone(memory_format=torch.contiguous_format).numpy().data)
     folder = folder / "models" / f"{type(model).__name__}-{digest.hexdigest()}"
@@ -125,9 +137,21 @@ def export(model: nn.Module, inputs: Inputs, folder: Path) -> tuple[Path, Path]:
             plain.set_attn_implementation("eager")
         whole, tensors = _Positional(plain, inputs).eval(), tuple(named.values())
         with warnings.catch_warnings(action="ignore"):  # DeepSparse reads nothing newer than this
-            torch.onnx.export(whole, tensors, path, input_names=list(named), opset_version=14, dynamo=False)
+            torch.onnx.export(
+                whole,
+                tensors,
+                path,
+                input_names=list(named),
+                dynamic_axes=axes,
+                opset_version=14,
+                dynamo=False,
+            )
 
-    arrays: dict[str, Any] = {name: x.clone().contiguous().numpy() for name, x in named.items()}
+    arrays: dict[str, Any] = {
+        f"{at} {name}": x.clone().contiguous().numpy()
+        for at, feed in enumerate(feeds)
+        for name, x in feed.items()
+    }
     np.savez(folder / "inputs.npz", **arrays)
     return engine.kept(folder / "model.onnx", write), folder / "inputs.npz"
 

@@ -240,6 +240,25 @@ def size_hint(size: Any) -> int:
     return size if isinstance(size, int) else int(size.node.hint or 0)
 
 
+def is_same_size(a: Any, b: Any) -> bool:
+    """Whether two traced sizes are equal in every call. Asking adds no guard."""
+    if not (isinstance(a, int | torch.SymInt) and isinstance(b, int | torch.SymInt)):
+        return False
+    first, second = (size if isinstance(size, int) else size.node.expr for size in (a, b))
+    return bool(first == second)
+
+
+def size_at(size: Any, chosen: Any) -> Any:
+    """A traced size where some others have the values that `chosen` pairs them with."""
+    if not isinstance(size, torch.SymInt):
+        return size
+    pairs = [(own.node.expr, value) for own, value in chosen if isinstance(own, torch.SymInt)]
+    found = size.node.expr.subs([(symbol, value) for symbol, value in pairs if symbol.is_Symbol])
+    if not found.is_Integer:
+        raise RuntimeError(f"{size} depends on other sizes")
+    return int(found)
+
+
 def fixed_by(number: Any, size: Any) -> float | None:
     """A traced number's value, if it is the same in each call that has the same `size`."""
     if isinstance(number, torch.SymInt | torch.SymFloat):
@@ -256,6 +275,15 @@ def is_plain_fake(value: Any) -> bool:
 grad_mode_setter = _find("_C._set_grad_enabled")
 dict_version: Callable[[Any], int] = _find("_C._dynamo.guards.dict_version")
 """It changes with every change to the dict."""
+
+
+# The profiler.
+is_profiling: Callable[[], bool] = _find("autograd._profiler_enabled", _always)
+
+
+def profiled_events(profiler: Any) -> list[tuple[str, int, int]]:
+    """Each one's name, start and length in nanoseconds. The public list takes far longer to make."""
+    return [(one.name(), one.start_ns(), one.duration_ns()) for one in profiler.kineto_results.events()]
 
 
 # Instructions and operators.

@@ -29,6 +29,7 @@ from sparta_tune.graph.nodes import (
 from sparta_tune.graph.region import DTYPES, Match, Region
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Params
+from sparta_tune.ops.dense_attention import mask_params
 from sparta_tune.torch_internals import fixed_by
 
 _LEAST_FILL = 1e8
@@ -70,14 +71,11 @@ class AttentionRegion(Region):
         shapes = (rows, heads, queries, dim), (rows, kv_heads, keys, dim), (rows, kv_heads, keys, value_dim)
         if (q.shape, k.shape, v.shape) != shapes or not rows * queries * keys:
             return None
-        masks, additive = "none", False
         if mask is not None:
             whole = keys, queries, heads, rows
             if any(own not in (1, size) for own, size in zip(reversed(mask.shape), whole, strict=False)):
                 return None
-            masks = "pairs" if mask.dim() > 1 and mask.shape[-2] > 1 and mask.stride(-2) else "keys"
-            additive = mask.is_floating_point()
-        own = ("queries", queries), ("keys", keys), ("masks", masks), ("additive", additive)
+        own = ("queries", queries), ("keys", keys), *mask_params(mask)
         return (*self._fixed, *own, ("causal", self.settings.causal)), rows
 
     def launch(self, run: Callable[..., Any], empty: Empty, packed: Any, *inputs: Tensor) -> Sequence[Tensor]:
@@ -258,7 +256,11 @@ def _projection(node: Any) -> Any:
     return None
 
 
-def _match(node: Node) -> Match | None:
+def match_at(node: Node) -> Match | None:
+    """The attention whose last node this is, if any."""
+    is_last = name_of(node) in ("scaled_dot_product_attention", *_PRODUCTS) and is_tensor(node)
+    if not (is_last and example(node).dtype in DTYPES and len(sizes(node)) in (3, 4)):
+        return None
     parts = _Parts(node)
     found = (_written_out if name_of(node) in _PRODUCTS else _function)(node, parts)
     if not found:
@@ -290,15 +292,7 @@ def _match(node: Node) -> Match | None:
 
 
 def attention(graph: Graph) -> Iterator[Match]:
-    for node in list(graph.nodes):
-        is_last = name_of(node) in ("scaled_dot_product_attention", *_PRODUCTS) and is_tensor(node)
-        if (
-            is_last
-            and example(node).dtype in DTYPES
-            and len(sizes(node)) in (3, 4)
-            and (match := _match(node))
-        ):
-            yield match
+    yield from filter(None, map(match_at, list(graph.nodes)))
 
 
 PATTERNS = [attention]

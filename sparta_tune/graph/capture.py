@@ -15,7 +15,7 @@ from torch import is_grad_enabled, nn
 from torch.compiler import is_compiling
 
 from sparta_tune.graph.region import Region
-from sparta_tune.graph.trace import Call, Trace, Untraceable, likeness
+from sparta_tune.graph.trace import Call, Scope, Trace, Untraceable, likeness
 from sparta_tune.runtime import dispatch
 from sparta_tune.runtime.attachment import Attachment, give_own_attachments
 from sparta_tune.runtime.saved import require_readable, versioned
@@ -49,9 +49,10 @@ class Capture(Attachment):
 
     __name__ = "forward"
 
-    def __init__(self, module: nn.Module, name: str, is_for_inference: bool) -> None:
+    def __init__(self, module: nn.Module, name: str, is_for_inference: bool, scope: Scope) -> None:
         self.module, self.name, self.is_for_inference = module, name, is_for_inference
         """Whether calls in eval mode run fused with gradients enabled too."""
+        self.scope = scope
         self.regions: dict[Hashable, Region] = {}
         self.inner: Callable[..., Any] | None = None
         """What the attribute held before."""
@@ -86,7 +87,7 @@ class Capture(Attachment):
             return self.leave(replica)
         self._step_aside(replica)
         give_own_attachments(replica)
-        capture = Capture(replica, self.name, self.is_for_inference)
+        capture = Capture(replica, self.name, self.is_for_inference, self.scope)
         capture.regions = dict(self.regions)
         capture.attach()
 
@@ -146,7 +147,7 @@ class Capture(Attachment):
         try:
             self.attempts += 1
             trace = self._for_both_modes(like) if may_share else None
-            trace = trace or Trace(self.module, self.name, like, self.regions)
+            trace = trace or Trace(self.module, self.name, like, self.regions, self.scope)
         except Untraceable as error:
             return _Failure(str(error), kind)
         finally:
@@ -158,7 +159,7 @@ class Capture(Attachment):
         """Only a trace with gradients shows where the module stops them."""
         with contextlib.suppress(Untraceable), torch.enable_grad():
             regions = dict(self.regions)
-            if not (trace := Trace(self.module, self.name, like, regions)).has_subgraphs:
+            if not (trace := Trace(self.module, self.name, like, regions, self.scope)).has_subgraphs:
                 self.regions, trace.grad_modes = regions, {True, False}
                 return trace
         return None
@@ -180,11 +181,12 @@ class Capture(Attachment):
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: vars(self)[name] for name in ("module", "name", "inner", "is_for_inference")}
-        return versioned(**own, regions=list(self.regions.values()))
+        return versioned(**own, scope=tuple(self.scope), regions=list(self.regions.values()))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         require_readable(state["format"])
-        Capture.__init__(self, state["module"], state["name"], state.get("is_for_inference", False))
+        scope = Scope(*state.get("scope", [False]))
+        Capture.__init__(self, state["module"], state["name"], state.get("is_for_inference", False), scope)
         self.inner, self.regions = state["inner"], {region.key: region for region in state["regions"]}
         if "is_for_inference" not in state:  # up to format 2
             self.follow_copies()

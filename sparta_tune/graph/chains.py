@@ -6,7 +6,7 @@ One of them spans a transformer's block, from attention's output projection to t
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,10 +28,11 @@ from sparta_tune.graph.nodes import (
     may_write,
     sizes,
 )
+from sparta_tune.graph.parts import Part, PartCall
 from sparta_tune.graph.region import DTYPES, Match, Region
 from sparta_tune.masks import Mask
 from sparta_tune.ops import PRECISIONS, Params
-from sparta_tune.ops.chain import ACTIVATIONS, MOST_TENSORS, Chain, Step, activation, norm, stacked
+from sparta_tune.ops.chain import ACTIVATIONS, MOST_TENSORS, Chain, Step, activation, norm, rotary, stacked
 from sparta_tune.runtime.linear import Linear
 from sparta_tune.runtime.tensors import is_queued
 
@@ -45,21 +46,34 @@ _MOST_ROWS_A_THREAD = 256
 class ChainRegion(Region):
     devices = ("cpu", "cuda")
 
-    def __init__(self, name: str, chain: Chain, members: Sequence[Linear | None]) -> None:
-        """`members` has each linear step's layer, or None where it is not tuned."""
+    _parts: Sequence[Part | None] = ()
+
+    def __init__(
+        self, name: str, chain: Chain, members: Sequence[Linear | None], parts: Sequence[Part | None]
+    ) -> None:
+        """For each linear step, `members` has its layer if that is tuned, and `parts` what is left of it."""
         steps = [chain.steps[index] for index in chain.indices("linear")]
         masks = [
-            layer.weight.mask if layer else _whole(step.width, chain.steps[step.sources[0]].width)
-            for step, layer in zip(steps, members, strict=True)
+            part.mask()
+            if part
+            else layer.weight.mask
+            if layer
+            else _whole(step.width, chain.steps[step.sources[0]].width)
+            for step, layer, part in zip(steps, members, parts, strict=True)
         ]
         super().__init__("chain", name, stacked(masks), list(filter(None, members)), chain.params)
         self.slot.precision = max((step.precision for step in steps), key=(None, *PRECISIONS).index)
         self._widths = [chain.steps[index].width for index in chain.indices("input")]
-        layers = iter(members)
+        layers = zip(members, parts, strict=True)
         self._readers: list[Linear | None] = []
         for step in chain.steps:
-            self._readers += [next(layers) if step.kind == "linear" else None] * step.has_weight
-            self._readers += [None] * step.has_bias
+            layer, part = next(layers) if step.kind == "linear" else (None, None)
+            self._readers += [layer] * step.has_weight + [None] * step.has_bias
+            self._parts = (*self._parts, *[part] * (step.has_weight + step.has_bias))
+
+    @property
+    def key(self) -> Hashable:
+        return super().key, self._parts if any(self._parts) else ()
 
     def sizes(self, *inputs: Tensor) -> tuple[Params, int] | None:
         leading = inputs[0].shape[:-1]
@@ -72,19 +86,24 @@ class ChainRegion(Region):
         return (self.settings, rows) if rows else None  # type: ignore[return-value]
 
     def values(self, *stored: Tensor) -> Tensor | None:
-        parts = []
-        for tensor, layer in zip(stored, self._readers, strict=True):
-            if (part := layer.weight.kept(tensor) if layer else tensor.detach().reshape(-1)) is None:
+        found = []
+        for tensor, layer, part in itertools.zip_longest(stored, self._readers, self._parts):
+            if part:
+                own = part.values(tensor) if layer or tensor.dim() > 1 else part.bias(tensor)
+            else:
+                own = layer.weight.kept(tensor) if layer else tensor.detach().reshape(-1)
+            if own is None:
                 return None
-            parts.append(part)
-        return torch.cat(parts)
+            found.append(own)
+        return torch.cat(found)
 
     def smoothing(self) -> Tensor | None:
-        chain, readers, parts = Chain.of(self.settings), iter(self._readers), []
+        chain, readers, parts = Chain.of(self.settings), itertools.zip_longest(self._readers, self._parts), []
         for step in chain.steps:
-            layer, *_ = *itertools.islice(readers, step.has_weight + step.has_bias), None
+            (layer, part), *_ = *itertools.islice(readers, step.has_weight + step.has_bias), (None, None)
             if step.kind == "linear":
                 own, width = layer.weight.smoothing if layer else None, chain.steps[step.sources[0]].width
+                own = own[torch.from_numpy(part.kept[1])] if part and own is not None else own
                 parts.append(torch.ones(width, dtype=torch.float32, device="cpu") if own is None else own)
         return torch.cat(parts)
 
@@ -101,24 +120,33 @@ def _whole(outs: int, ins: int) -> Mask:
     return Mask(np.ones((outs, ins), dtype=bool))
 
 
-def _parse(node: Node) -> tuple[Step, Sequence[Any], list[Any]] | None:
+def _part_of(node: Node) -> Part | None:
+    return node.target.part if isinstance(node.target, PartCall) else None
+
+
+def parse(node: Node) -> tuple[Step, Sequence[Any], list[Any]] | None:
     """The step that a node would be, the nodes that it reads, and its stored tensors."""
     if not is_tensor(node) or example(node).dtype not in DTYPES or not sizes(node):
         return None
-    width, layer = sizes(node)[-1], layer_of(node)
+    width, part = sizes(node)[-1], _part_of(node)
+    layer = part.layer if part else layer_of(node)
     if layer and not layer.weight.is_packed:
         return None
-    if isinstance(layer, Linear) or calls(node, functional.linear):
+    if part or isinstance(layer, Linear) or calls(node, functional.linear):
         x, weight, bias = arguments(node, "input weight bias", bias=None) or (None, None, None)
         if not (is_stored(weight) and is_tensor(x) and sizes(x)):
             return None
         shape = layer.weight.mask.shape if layer else sizes(weight)
-        if shape != (width, sizes(x)[-1]) or not (layer or width * shape[1] <= _LARGEST_UNPRUNED):
+        if not part and (
+            shape != (width, sizes(x)[-1]) or not (layer or width * shape[1] <= _LARGEST_UNPRUNED)
+        ):
             return None
         step, sources = Step("linear", width, precision=layer.slot.precision if layer else None), [x]
     elif calls(node, norm):
         x, weight, bias, eps, centred = node.args
         step, sources = Step("layer_norm" if centred else "rms_norm", width, number=eps), [x]  # type: ignore[arg-type]
+    elif calls(node, rotary):
+        return _checked(node, Step("rotary", width), node.args, [])
     elif calls(node, activation):
         return _checked(node, Step(str(node.args[1]), width), node.args[:1], [])
     elif calls(node, operator.add) or calls(node, operator.mul):
@@ -126,7 +154,9 @@ def _parse(node: Node) -> tuple[Step, Sequence[Any], list[Any]] | None:
     else:
         return None
     vectors = [bias] if step.kind == "linear" else [weight, bias]
-    if not all(vector is None or (is_stored(vector) and sizes(vector) == (width,)) for vector in vectors):
+    if not part and not all(
+        vector is None or (is_stored(vector) and sizes(vector) == (width,)) for vector in vectors
+    ):
         return None
     step = step._replace(has_weight=weight is not None, has_bias=bias is not None)
     return _checked(node, step, sources, [tensor for tensor in (weight, bias) if tensor is not None])
@@ -172,7 +202,7 @@ def _grow(first: Node) -> dict[Node, Any]:
     inputs: set[Node] = set()
     node, layers = first, 0
     while node.op != "output" and not may_write(node):
-        if (found := _parse(node)) and sizes(node)[:-1] == sizes(first)[:-1]:
+        if (found := parse(node)) and sizes(node)[:-1] == sizes(first)[:-1]:
             step, sources, _ = found
             is_linear = step.kind == "linear"
             follows = any(source in members or (is_linear and source in inputs) for source in sources)
@@ -188,17 +218,25 @@ def _grow(first: Node) -> dict[Node, Any]:
 
 def _with_activation(first: Node) -> dict[Node, Any]:
     """What a GPU's kernels fuse: a layer, and the activation that alone reads it."""
-    members: dict[Node, Any] = {node: _parse(node) for node in (first, *first.users)}
+    members: dict[Node, Any] = {node: parse(node) for node in (first, *first.users)}
     kinds = [found and found[0].kind for found in members.values()]
     return members if len(kinds) == 2 and kinds[0] == "linear" and kinds[1] in ACTIVATIONS else {}
 
 
-def _match(members: dict[Node, Any]) -> Match | None:
+def _match(members: dict[Node, Any], least: int) -> Match | None:
     inputs = list(dict.fromkeys(s for _, sources, _ in members.values() for s in sources if s not in members))
     outputs = [node for node in members if any(user not in members for user in node.users)]
     linear = [node for node, (step, _, _) in members.items() if step.kind == "linear"]
-    layers: list[Any] = [layer_of(node) for node in linear]
-    if len(members) < 2 or not any(layers) or not outputs or len(inputs) + len(outputs) > MOST_TENSORS:
+    parts = [_part_of(node) for node in linear]
+    layers: list[Any] = [
+        part.layer if part else layer_of(node) for node, part in zip(linear, parts, strict=True)
+    ]
+    if (
+        len(members) < least
+        or not any([*layers, *parts])
+        or not outputs
+        or len(inputs) + len(outputs) > MOST_TENSORS
+    ):
         return None
     index = {node: position for position, node in enumerate([*inputs, *members])}
     steps = [Step("input", sizes(node)[-1]) for node in inputs]
@@ -209,18 +247,20 @@ def _match(members: dict[Node, Any]) -> Match | None:
     first, last = (
         members[node][2][0].meta[STORED].removesuffix(".weight") for node in (linear[0], linear[-1])
     )
-    region = ChainRegion(first if len(linear) == 1 else f"{first} to {last}", chain, layers)
+    region = ChainRegion(first if first == last else f"{first} to {last}", chain, layers, parts)
     return Match(
         region, list(members), inputs, [t for _, _, stored in members.values() for t in stored], outputs
     )
 
 
-def chains(graph: Graph) -> Iterator[Match]:
+def chains(graph: Graph, is_packed: bool = False) -> Iterator[Match]:
+    """Between packed tokens even one layer is a chain, so that it has a place in the plan."""
     taken: set[Node] = set()
+    never_first = ("rotary",) if is_packed else ("add", "mul", "affine")
     for node in list(graph.nodes):
-        if node not in taken and (found := _parse(node)) and found[0].kind not in ("add", "mul", "affine"):
+        if node not in taken and (found := parse(node)) and found[0].kind not in never_first:
             members = _with_activation(node) if is_queued(example(node)) else _grow(node)
-            if match := _match(members):
+            if match := _match(members, 1 if is_packed else 2):
                 taken.update(members)
                 yield match
 

@@ -12,7 +12,6 @@ from torch.fx import Node
 from torch.utils.checkpoint import checkpoint
 
 from sparta_tune.graph.nodes import as_function
-from sparta_tune.graph.region import Match
 from sparta_tune.runtime.autograd import recomputed
 from sparta_tune.torch_internals import apply_directly
 
@@ -23,11 +22,11 @@ class Gradients:
     So a gradient with respect to any output, such as a hidden state, is the whole of it.
     """
 
-    def __init__(self, match: Match, sources: Sequence[Node]) -> None:
-        values = [*sources, *match.outputs]
+    def __init__(self, results: Sequence[Node], sources: Sequence[Node]) -> None:
+        values = [*sources, *results]
         groups: dict[frozenset[Node], list[Node]] = defaultdict(list)
-        for output in sorted(match.outputs):
-            groups[frozenset(_behind([output], values)[1]).intersection(match.outputs)].append(output)
+        for output in sorted(results):
+            groups[frozenset(_behind([output], values)[1]).intersection(results)].append(output)
         self._parts = []
         for outputs in groups.values():
             nodes, read = _behind(outputs, values)
@@ -63,10 +62,11 @@ def with_exact_gradients(fast: Callable[..., Any], exact: Callable[..., Any], is
 
 def _behind(outputs: Sequence[Node], stops: Collection[Node]) -> tuple[list[Node], list[Node]]:
     """The nodes that compute `outputs` from `stops`, and those of `stops` that they read."""
-    nodes, read = list(outputs), list[Node]()
+    nodes, read, seen, stops = list(outputs), list[Node](), set(outputs), set(stops)
     for node in nodes:
         for source in node.all_input_nodes:
-            if source not in nodes and source not in read:
+            if source not in seen:
+                seen.add(source)
                 (read if source in stops else nodes).append(source)
     return nodes, read
 

@@ -1,5 +1,6 @@
 """Questions that patterns ask about the nodes of a captured graph."""
 
+import functools
 import inspect
 import operator
 from collections.abc import Callable, Collection, Sequence
@@ -15,6 +16,12 @@ from sparta_tune.torch_internals import size_hint
 
 STORED = "sparta_tune_stored"
 """In the `meta` of a node that is a parameter or a buffer, or a chunk of one: its name in the model."""
+
+VIEWS = {
+    *("view", "reshape", "contiguous", "flatten", "unflatten", "squeeze", "unsqueeze", "expand"),
+    *("transpose", "permute", "getitem", "narrow", "chunk", "split", "unbind"),
+}
+"""Operators that at most move a tensor's entries, where their other arguments are no tensors."""
 
 _ASSIGNMENTS = "iadd isub imul itruediv ifloordiv imod ipow iand ior ixor imatmul ilshift irshift setitem"
 _IN_PLACE = {setattr, *(getattr(operator, name) for name in _ASSIGNMENTS.split())}
@@ -105,11 +112,23 @@ def may_write(node: Node) -> bool:
     return hasattr(target, "overloads") or bool(node.kwargs.get("inplace"))
 
 
+def is_calm(first: Node, last: Node) -> bool:
+    """Whether nothing is written from `first` until `last`."""
+    while first is not last and not may_write(first):
+        first = first.next
+    return first is last
+
+
 def may_draw(node: Node) -> bool:
     """Whether the node may use random numbers."""
     name = name_of(node)
     if name == "scaled_dot_product_attention":
         return bool(node.kwargs.get("dropout_p") or any(node.args[4:5]))
+    return _draws(name)
+
+
+@functools.cache
+def _draws(name: str) -> bool:
     overloads = getattr(torch.ops.aten, name, None) if name else None
     tags = [tag for one in overloads.overloads() for tag in getattr(overloads, one).tags] if overloads else []
     return torch.Tag.nondeterministic_seeded in tags or "dropout" in name or "gumbel" in name

@@ -21,6 +21,7 @@ from sparta_tune.graph.nodes import (
     arguments,
     calls,
     example,
+    is_calm,
     is_stored,
     is_tensor,
     layer_of,
@@ -28,27 +29,51 @@ from sparta_tune.graph.nodes import (
     name_of,
     sizes,
 )
+from sparta_tune.graph.scores import fold_scale, join_masks
 from sparta_tune.ops.chain import ACTIVATIONS, activation, norm
 from sparta_tune.runtime import library
 from sparta_tune.runtime.layer import Layer
 
 _SMOOTH = {"add", "sub", "mul", "div", "truediv", "neg", "pow", "square", "exp", "tanh", "erf", "sigmoid"}
-_FRESH = {"linear", "conv1d", "conv2d", "batch_norm", "add", "mul", "activation", "norm", "matmul"}
+_FRESH = {
+    "linear",
+    "conv1d",
+    "conv2d",
+    "batch_norm",
+    "add",
+    "mul",
+    "activation",
+    "norm",
+    "matmul",
+    "div",
+    "truediv",
+}
 """Operators whose result is never one of their operands, or a view of one."""
 _ARITHMETIC = {"add": operator.add, "mul": operator.mul, "iadd": operator.add, "imul": operator.mul}
+_QUESTIONS = "getattr", "size", "getitem", "dim", "stride", "numel", "_log_api_usage_once"
 _CASTS = ("to", "float", "type_as", "type")
 
 
 def drop_unused(graph: Graph) -> None:
     """Questions about a tensor whose answers Dynamo has used up would make it an output of its region."""
     for node in reversed(graph.nodes):
-        if not node.users and name_of(node) in ("getattr", "size", "getitem", "dim", "stride", "numel"):
+        if not node.users and name_of(node) in _QUESTIONS:
             graph.erase_node(node)
 
 
 def normalise(graph: Graph) -> None:
     drop_unused(graph)
-    for rule in (_layer, _identity, _chunk, _arithmetic, _activation, _norm, _rms_by_hand, _smooth_by_hand):
+    for rule in (
+        _layer,
+        _identity,
+        _chunk,
+        _arithmetic,
+        _activation,
+        _norm,
+        _rms_by_hand,
+        _smooth_by_hand,
+        fold_scale,
+    ):
         for node in list(graph.nodes):
             if is_tensor(node) and (node.users or rule is _layer):
                 rule(node)
@@ -57,6 +82,7 @@ def normalise(graph: Graph) -> None:
         if is_tensor(node) and may_write(node):
             _arithmetic(node)
             _activation(node)
+    join_masks(graph)
 
 
 def _become(node: Node, target: Callable[..., Any], *args: Any) -> None:
@@ -196,10 +222,7 @@ def _rms_by_hand(node: Any) -> None:
 
 
 def _is_calm(source: Node, last: Node) -> bool:
-    node = min(source.users)
-    while node is not last and not may_write(node):
-        node = node.next
-    return node is last
+    return is_calm(min(source.users), last)
 
 
 def _smooth_by_hand(node: Node) -> None:

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled, strided
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, Node
 
 from sparta_tune.backends.cpu import recycling_empty
 from sparta_tune.families import Empty
 from sparta_tune.graph.gradients import Gradients, saving_nothing
 from sparta_tune.graph.nodes import as_function, example, may_write
-from sparta_tune.graph.normalise import drop_unused, normalise
+from sparta_tune.graph.normalise import drop_unused
 from sparta_tune.graph.region import Match, Pattern, Region
 from sparta_tune.runtime.dispatch import Kernel
 from sparta_tune.runtime.tensors import PLAIN
@@ -37,7 +37,7 @@ class Fused:
         self.region, sources = region, _sources(match)
         self.unfused = as_function(match.nodes, sources, match.outputs)
         self._exact = as_function(match.nodes, sources, match.outputs, training=True)
-        self._gradients = Gradients(match, sources)
+        self._gradients = Gradients(match.outputs, sources)
         self.inputs = len(match.inputs)
         self.stored = slice(self.inputs, self.inputs + len(match.stored))
 
@@ -96,18 +96,17 @@ def patterns() -> list[Pattern]:
     return [pattern for module in modules for pattern in getattr(module, "PATTERNS", ())]
 
 
-def rewrite(module: GraphModule, regions: dict[Hashable, Region]) -> list[Region]:
+def replace_matches(graph: Graph, wanted: Sequence[Pattern], regions: dict[Hashable, Region]) -> list[Region]:
     """In place. Returns the graph's regions: one in `regions` keeps its winners, and a new one is added."""
-    normalise(module.graph)
     found = []
-    for pattern in patterns():
-        for match in pattern(module.graph):
+    for pattern in wanted:
+        for match in pattern(graph):
             is_served = all(_is_served(node, match.region) for node in (*match.inputs, *match.stored))
             if is_served and (place := _place(match)):
                 found.append(regions.setdefault(match.region.key, match.region))
                 _replace(match, found[-1], place)
-    drop_unused(module.graph)
-    module.graph.lint()
+    drop_unused(graph)
+    graph.lint()
     return found
 
 

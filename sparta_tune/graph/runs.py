@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.fx import Graph, GraphModule, Node
 
-from sparta_tune.graph.nodes import as_function, example, is_tensor, may_write, name_of
+from sparta_tune.graph.nodes import VIEWS, as_function, example, is_tensor, may_write, name_of
 from sparta_tune.graph.planning import NoPlan, Planner
 from sparta_tune.graph.rewrite import Fused, is_plain, observers
 from sparta_tune.runtime.dispatch import Kernel, Slot
@@ -16,10 +16,6 @@ from sparta_tune.runtime.plan import FusedPlan
 from sparta_tune.runtime.validity import Watcher
 from sparta_tune.torch_internals import may_autocast, read_address
 
-_VIEWS = {
-    *("view", "reshape", "contiguous", "flatten", "unflatten", "squeeze", "unsqueeze", "expand"),
-    *("transpose", "permute", "getitem", "narrow", "chunk", "split", "unbind"),
-}
 _SIZES = int, torch.SymInt, torch.Size
 _MOST_PLANS = 256
 
@@ -152,7 +148,7 @@ def _is_view(node: Node) -> bool:
     reads = node.all_input_nodes
     asks = name_of(node) in ("size", "getattr", "dim", "numel") or not any(map(is_tensor, reads))
     is_size = asks and isinstance(example(node), _SIZES)
-    is_view = name_of(node) in _VIEWS and not any(map(is_tensor, reads[1:]))
+    is_view = name_of(node) in VIEWS and not any(map(is_tensor, reads[1:]))
     return (is_size or is_view) and not may_write(node) and all(map(_is_simple, reads[is_view:]))
 
 

@@ -14,6 +14,7 @@ from sparta_tune.families import DENSE
 from sparta_tune.graph import rewrite
 from sparta_tune.graph.capture import Capture, Tuning
 from sparta_tune.graph.rewrite import Fused
+from sparta_tune.graph.trace import Scope
 from sparta_tune.ops import Problem, all_ops
 from sparta_tune.store import Winner
 from sparta_tune.tuning.timing import race
@@ -72,9 +73,10 @@ class Roots:
         tuned: Collection[nn.Module],
         earlier: Sequence[Capture],
         is_for_inference: bool,
+        scope: Scope,
     ) -> None:
         self.tuning: Tuning | None = None
-        self._is_for_inference = is_for_inference
+        self._is_for_inference, self._scope = is_for_inference, scope
         self.captures: list[Capture] = []
         self.failures: dict[str, str] = {}
         """By module name."""
@@ -110,7 +112,7 @@ class Roots:
             for child in module.children():
                 self.attach(child)
             return
-        capture = Capture(module, self._names[module], self._is_for_inference)
+        capture = Capture(module, self._names[module], self._is_for_inference, self._scope)
         if module in self._earlier:
             capture.regions = dict(self._earlier[module].regions)
             for region in capture.regions.values():

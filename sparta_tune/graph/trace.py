@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +12,12 @@ from torch.fx import Graph, GraphModule, Node
 from sparta_tune.graph.dynamo import Traced
 from sparta_tune.graph.gradients import with_exact_gradients
 from sparta_tune.graph.nodes import STORED, LayerCall, example, is_tensor, layer_of, may_draw, written_by
+from sparta_tune.graph.normalise import normalise
 from sparta_tune.graph.region import Region
-from sparta_tune.graph.rewrite import Fused, rewrite
+from sparta_tune.graph.rewrite import Fused, patterns, replace_matches
 from sparta_tune.graph.runs import Run, join_runs
 from sparta_tune.graph.surroundings import Footprint, Surroundings
+from sparta_tune.graph.towers.tower import Tower, build_towers
 from sparta_tune.runtime import library
 from sparta_tune.runtime.dispatch import Slot
 from sparta_tune.runtime.tensors import is_ordinary
@@ -27,6 +29,14 @@ _PAUSE = 20
 """Between footprints, in multiples of the time that one takes: a model may change itself on each call."""
 
 
+class Scope(NamedTuple):
+    """What a trace may leave out."""
+
+    has_towers: bool = True
+    """False for the regions of release 0.2.0, whose winners were tuned with no tower around them."""
+    skip_padding: bool = False
+
+
 class Untraceable(Exception):
     """Says why no graph can stand in for a call."""
 
@@ -34,7 +44,9 @@ class Untraceable(Exception):
 class Trace:
     """`run(*call)` stands in for a call that it `serves`. It holds for the grad mode that it was made in."""
 
-    def __init__(self, root: nn.Module, name: str, call: Call, regions: dict[Hashable, Region]) -> None:
+    def __init__(
+        self, root: nn.Module, name: str, call: Call, regions: dict[Hashable, Region], scope: Scope
+    ) -> None:
         try:
             with library.capturing():
                 self._traced = traced = Traced(*call)
@@ -42,10 +54,13 @@ class Trace:
             cause = getattr(error, "inner_exception", None) or error
             raise Untraceable(f"its graph breaks ({str(cause).strip().partition(chr(10))[0]})") from error
         module, graph = traced.graph, traced.graph.graph
-        _name_stored(graph, traced.inputs, root, name)
+        weights = _name_stored(graph, traced.inputs, root, name)
         if _writes_its_inputs(graph):  # a call that fails halfway could then not be made again
             raise Untraceable("it writes to an argument, a buffer or a parameter")
-        self.regions = rewrite(module, regions)
+        normalise(graph)
+        self.towers = build_towers(graph, weights, regions, scope.skip_padding) if scope.has_towers else []
+        self.regions = replace_matches(graph, patterns(), regions)
+        self.regions += [region for tower in self.towers for region in tower.regions]
         self.grad_modes = {torch.is_grad_enabled()}
         self.has_subgraphs = bool(next(module.children(), None))
         """As for an autograd function, which a trace without gradients would see into."""
@@ -53,7 +68,7 @@ class Trace:
         self._surroundings = Surroundings(traced.code, [*root.modules(), *traced.read])
         self._seen: tuple[Any, Footprint] | None = None
         self._next_footprint = 0.0
-        self.runs: list[Run] = []
+        self.runs: list[Run] = [run for tower in self.towers for run in tower.runs]
         self.run = traced.function(_function(module, self.runs))
 
     def misreads(self, call: Call, like: Call) -> bool:
@@ -105,11 +120,14 @@ def likeness(thing: Any, made: dict[int, Tensor]) -> Any:
     return made[id(thing)]
 
 
-def _name_stored(graph: Graph, inputs: Sequence[Any], root: nn.Module, prefix: str) -> None:
+def _name_stored(graph: Graph, inputs: Sequence[Any], root: nn.Module, prefix: str) -> dict[Node, Tensor]:
+    """Returns their values."""
     names = {id(t): name for name, t in (*root.named_parameters(prefix), *root.named_buffers(prefix))}
-    for node, value in zip(graph.find_nodes(op="placeholder"), inputs, strict=True):
-        if id(value) in names:
-            node.meta[STORED] = names[id(value)]
+    given = zip(graph.find_nodes(op="placeholder"), inputs, strict=True)
+    stored = {node: value for node, value in given if id(value) in names}
+    for node, value in stored.items():
+        node.meta[STORED] = names[id(value)]
+    return stored
 
 
 def _writes_its_inputs(graph: Graph) -> bool:
@@ -132,6 +150,8 @@ def _function(module: GraphModule, runs: list[Run]) -> Callable[..., Any]:
     for node in exact.nodes:
         if isinstance(fused := node.target, Fused):
             node.target, slots = fused.exactly, [*slots, fused.region.slot]
+        elif isinstance(tower := node.target, Tower):
+            node.target, slots = tower.exactly, [*slots, *tower.slots]
         elif layer := layer_of(node):
             node.target, slots = LayerCall(layer, training=True), [*slots, layer.slot]
     is_random = any(map(may_draw, graph.nodes))

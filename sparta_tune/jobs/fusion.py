@@ -61,6 +61,9 @@ def _regions(
     def look_up(tasks: list[Task]) -> Outcomes:
         return {each: tuner.lookup(each.problem, each.device) for each in tasks}
 
+    def is_cached(task: Task) -> bool:
+        return bool(look_up([task])[task].winner)
+
     def solve(tasks: list[Task]) -> Outcomes:
         outcomes = winners.solve(tuner, tasks, survey.weight_bytes, progress=False)
         if tuner.deadline == winners.AT_ONCE:
@@ -69,7 +72,9 @@ def _regions(
 
     with imported(task.factory, folder) as factory:
         model, inputs = model_from(factory, task.factory)
-        with Survey(model, inputs, None, task.rows, task.backward, precision) as survey:
+        with Survey(
+            model, inputs, None, task.rows, task.backward, precision, skip_padding=task.skip_padding
+        ) as survey:
             outcomes = look_up(survey.tasks)
             for each, outcome in outcomes.items():
                 if not outcome.winner and search:
@@ -80,7 +85,9 @@ def _regions(
                 if survey.precisions:
                     accuracy.limit_error(survey, outcomes, bound, solve if search else look_up)
             fusion = (
-                fusing.tune(survey, solve, tuner, bound) if search else fusing.load(survey, look_up, bound)
+                fusing.tune(survey, solve, tuner, bound)
+                if search
+                else fusing.load(survey, look_up, is_cached, bound)
             )
         for capture in captures(model):
             capture.detach()

@@ -152,6 +152,7 @@ class FactoryTask(_Task, frozen=True):
     rows: Rows = []
     max_error: Annotated[float, Field(ge=0)] | None = None
     fuse: bool = False
+    skip_padding: bool = False
 
     @pydantic.field_validator("factory")
     @classmethod
@@ -257,7 +258,7 @@ def _explain(fault: Any, in_file: bool) -> str:
             what = "unknown key (it goes in a task)"
         elif names[-1] == "max_error":
             what = "only a factory's model has outputs to judge"
-        elif names[-1] == "fuse":
+        elif names[-1] in ("fuse", "skip_padding"):
             what = "only a factory's model has a graph to fuse"
     elif fault["type"] == "list_type" and place == ["task"]:
         what = "start each task with [[task]], in double brackets"

@@ -21,7 +21,7 @@ from sparta_tune.model.layers.patch import patch_of
 from sparta_tune.model.layers.precision import Precision
 from sparta_tune.model.report import Report
 from sparta_tune.model.reports import reporting
-from sparta_tune.model.reports.time_split import time_split
+from sparta_tune.model.reports.time_split import in_torch, time_split
 from sparta_tune.model.samples.sample import require_module
 from sparta_tune.runtime.layer import Layer
 from sparta_tune.runtime.marks import unmark
@@ -46,6 +46,7 @@ def tune(
     precision: Precision = None,
     max_error: float | None = None,
     fuse: bool = False,
+    skip_padding: bool = False,
 ) -> Report:
     """Make the model's pruned layers and sparse modules run their fastest kernels, in place.
 
@@ -66,13 +67,14 @@ def tune(
         max_error: The most for `Report.error`: 0.1 by default. The most sensitive layers are raised to a
             higher precision.
         fuse: Also capture the model's graph, and in inference run whole regions of it as single kernels.
+        skip_padding: With `fuse`: outputs at padded positions, such as a hidden state's, may be zero.
 
     Ctrl-C ends the search, and returns a report that lists what is left. On any error the model is as it was.
     """
-    bound = accuracy.checked_bound(max_error)
+    bound = _checked_options(max_error, fuse, skip_padding)
     with (
         Tuner(Cache(cache_dir), Settings(algo, max_trials, time_budget, force)) as tuner,
-        Survey(model, sample_inputs, masks, rows, backward, precision) as survey,
+        Survey(model, sample_inputs, masks, rows, backward, precision, skip_padding=skip_padding) as survey,
     ):
         accuracy.require_output(survey, max_error)
         solve = functools.partial(winners.solve, tuner, weight_bytes=survey.weight_bytes, progress=progress)
@@ -117,6 +119,7 @@ def load(
     precision: Precision = None,
     max_error: float | None = None,
     fuse: bool = False,
+    skip_padding: bool = False,
 ) -> Report:
     """`tune` from the cache alone: never searches.
 
@@ -124,7 +127,7 @@ def load(
     report says so. One with none stays dense, with a warning that names the cause. `strict` binds exact
     winners only, and all of them: a miss is a `LookupError`, and the model is as it was.
     """
-    bound = accuracy.checked_bound(max_error)
+    bound = _checked_options(max_error, fuse, skip_padding)
     with Tuner(Cache(cache_dir), Settings()) as tuner:
         found: dict[Any, Outcome] = {}
 
@@ -132,6 +135,9 @@ def load(
             if task.identity not in found:
                 found[task.identity] = tuner.lookup(task.problem, task.device, nearest=not strict)
             return {task: found[task.identity]}
+
+        def is_cached(task: Task) -> bool:
+            return bool(look_up(task)[task].winner)
 
         def meet(task: Task) -> None:  # the sample then runs at its tuned speed
             winners.bind(look_up(task))
@@ -147,14 +153,8 @@ def load(
                 warnings.warn(f"{message}; running {instead} there", stacklevel=3)
             return outcomes
 
-        with Survey(model, sample_inputs, masks, rows, backward, precision, meet) as survey:
+        with Survey(model, sample_inputs, masks, rows, backward, precision, meet, skip_padding) as survey:
             accuracy.require_output(survey, max_error)
-            if strict and not survey.tasks:
-                raise LookupError(
-                    "there is nothing to bind: the sample calls no pruned layer and no sparse module"
-                    + "; if the model was tuned with a precision, give that here too"
-                    * (not survey.precisions)
-                )
             for_layers, for_regions = (
                 functools.partial(look_up_all, instead=i) for i in ("dense", "unfused")
             )
@@ -164,8 +164,21 @@ def load(
                 if accuracy.is_rounded(survey):
                     accuracy.limit_error(survey, outcomes, bound, for_layers)
                 survey.pack()
-            fusion = fusing.load(survey, for_regions, bound) if fuse else fusing.Fusion()
+            fusion = fusing.load(survey, for_regions, is_cached, bound) if fuse else fusing.Fusion()
+            if strict and not (survey.tasks or fusion.captures):
+                raise LookupError(
+                    "there is nothing to bind: the sample calls no pruned layer and no sparse module"
+                    + "; if the model was tuned with a precision, give that here too"
+                    * (not survey.precisions)
+                )
     return _checked(survey, outcomes, fusion, Report([]), 0, modules=not strict)
+
+
+def _checked_options(max_error: float | None, fuse: bool, skip_padding: bool) -> float:
+    """Returns the bound on the error."""
+    if skip_padding and not fuse:
+        raise ValueError("skip_padding needs fuse=True")
+    return accuracy.checked_bound(max_error)
 
 
 def _checked(
@@ -182,12 +195,15 @@ def _checked(
             if modules or seconds > 0:
                 with unfused(survey.model):
                     audit.check_modules(survey, outcomes)
-            if seconds > 0 and any(outcome.winner for outcome in outcomes.values()):
+            if seconds > 0 and (fusion.captures or any(outcome.winner for outcome in outcomes.values())):
                 whole = audit.check_model(survey, outcomes, seconds)
                 report = replace(report, speedup=whole.dense_ms / whole.tuned_ms, **vars(whole))
-                report = replace(report, time_split=time_split(survey))
+                report = replace(report, time_split=time_split(survey), in_torch=in_torch(survey))
             elif survey.exact:
-                report = replace(report, error=accuracy.relative_error(survey.sample.run(), survey.exact))
+                report = replace(
+                    report,
+                    error=accuracy.relative_error(survey.sample.run(), survey.exact, survey.skip_padding),
+                )
             survey.drop_unused_copies()
     except (Exception, KeyboardInterrupt) as error:  # the tuning itself is done
         report = replace(report, interrupted=report.interrupted or isinstance(error, KeyboardInterrupt))
@@ -215,6 +231,8 @@ def refresh(model: nn.Module) -> None:
     for capture in captures(model):
         for region in capture.regions.values():
             region.forget()
+        for tower in (tower for trace in capture.traces for tower in trace.towers):
+            tower.forget()
 
 
 def restore(model: nn.Module) -> None:

@@ -66,13 +66,15 @@ class Report:
     """What to try next."""
     regions: list[LayerReport] = field(default_factory=list)
     """Each region of `fuse` and row bucket. `dense_ms` is its unfused form; `kernel` may be "unfused"."""
+    in_torch: dict[str, float] = field(default_factory=dict)
+    """With `fuse`, the operators that torch still runs, each with its share of `tuned_ms`."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
     def __str__(self) -> str:
         summary = [*self._summary(), *self.notes, *(f"Next: {step}" for step in self.advice)]
-        return "\n".join([*summary, "", self.table(full=False)] if self.layers else summary)
+        return "\n".join([*summary, "", self.table(full=False)] if self.layers or self.regions else summary)
 
     def table(self, full: bool = True) -> str:
         """A line for each entry. Unless `full`, repeated layers share one, with their median figures."""
@@ -85,10 +87,10 @@ class Report:
     def _summary(self) -> list[str]:
         names = {layer.name for layer in self.layers}
         sparse = {layer.name for layer in self.layers if layer.kernel != "dense"}
-        if not names:
+        if not (names or self.regions):
             return ["Nothing to speed up: the model has no pruned layer and no sparse module."]
         fused = {region.name for region in self.regions if region.kernel != "unfused"}
-        if not (sparse or fused):
+        if not (sparse or fused or (self.regions and (self.speedup or 0) > 1.05)):
             return ["Nothing was sped up: every layer stays in plain torch, for the reason beside it."]
         lines = []
         if self.speedup is not None:
@@ -97,6 +99,9 @@ class Report:
         if self.time_split:
             parts = ", ".join(f"{part} {share:.0%}" for part, share in self.time_split.items())
             lines.append(f"Its time now goes to: {parts}.")
+        if self.in_torch:
+            parts = ", ".join(f"{name} {share:.0%}" for name, share in self.in_torch.items())
+            lines.append(f"Torch still runs: {parts}.")
         if self.error is not None:
             lines.append(f"Its outputs are within {self.error:.1e} of the untuned model's, by relative norm.")
         lines.append(

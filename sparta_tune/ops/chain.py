@@ -40,11 +40,18 @@ def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, cent
     return functional.rms_norm(x, x.shape[-1:], weight, eps)
 
 
+def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Each head of `x`, which is as wide as `cos`, has the pairs of its two halves turned."""
+    heads = x.unflatten(-1, (-1, cos.shape[-1]))
+    low, high = heads.chunk(2, -1)
+    return (heads * cos.unsqueeze(-2) + torch.cat([-high, low], -1) * sin.unsqueeze(-2)).flatten(-2)
+
+
 class Step(NamedTuple):
     """Gives one value of `width` channels from earlier ones, which `sources` counts from 0."""
 
     kind: str
-    """"input", "linear", "affine", "add", "mul", or one of `NORMS` or `ACTIVATIONS`."""
+    """"input", "linear", "affine", "add", "mul", "rotary", or one of `NORMS` or `ACTIVATIONS`."""
     width: int
     sources: tuple[int, ...] = ()
     has_weight: bool = False
@@ -134,6 +141,8 @@ def evaluate(
             weight, bias = stored[index]
             value = sources[0] * (step.number if weight is None else weight * step.number)
             value = value if bias is None else value + bias
+        elif step.kind == "rotary":
+            value = rotary(*sources)
         elif step.kind in ACTIVATIONS:
             value = activation(sources[0], step.kind)
         else:

@@ -15,6 +15,9 @@ from torch import Tensor
 from sparta_tune.masks import Mask
 from sparta_tune.ops.chain import NORMS, Chain, Stored, evaluate, unstacked
 
+_WHOLE = "input", "rotary", *NORMS
+"""Steps whose channels are all computed."""
+
 
 @dataclass(frozen=True, eq=False)
 class Shrunk:
@@ -41,7 +44,7 @@ class Shrunk:
                     found.append(Stored(weight, bias))
                     continue
                 entries = torch.from_numpy(
-                    _entries(self.whole_masks[index], self.kept[index], self.kept[step.sources[0]])
+                    entries_within(self.whole_masks[index], self.kept[index], self.kept[step.sources[0]])
                 )
             found.append(
                 Stored(None if weight is None else weight[entries], None if bias is None else bias[rows])
@@ -77,18 +80,18 @@ def shrunk(chain: Chain, mask: Mask) -> Shrunk:
     masks = unstacked(chain, mask)
     kept = _kept(chain, masks)
     steps = tuple(step._replace(width=int(own.sum())) for step, own in zip(chain.steps, kept, strict=True))
-    small = {i: _part(whole, kept[i], kept[chain.steps[i].sources[0]]) for i, whole in masks.items()}
+    small = {i: part_of(whole, kept[i], kept[chain.steps[i].sources[0]]) for i, whole in masks.items()}
     return Shrunk(chain, masks, kept, Chain(steps, chain.outputs), small)
 
 
-def _entries(mask: Mask, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+def entries_within(mask: Mask, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     return np.asarray(np.repeat(rows, mask.row_lengths()) & columns[mask.indices])
 
 
-def _part(mask: Mask, rows: np.ndarray, columns: np.ndarray) -> Mask:
+def part_of(mask: Mask, rows: np.ndarray, columns: np.ndarray) -> Mask:
     if rows.all() and columns.all():
         return mask
-    entries = _entries(mask, rows, columns)
+    entries = entries_within(mask, rows, columns)
     ends = np.concatenate([[0], np.cumsum(entries)])[mask.indptr[1:][rows]]
     indices = (np.cumsum(columns) - 1)[mask.indices[entries]]
     return Mask.from_csr(np.concatenate([[0], ends]), indices, (int(rows.sum()), int(columns.sum())))
@@ -106,7 +109,7 @@ def _varying(chain: Chain, masks: dict[int, Mask]) -> list[np.ndarray]:
     varying: list[np.ndarray] = []
     nonzero: list[np.ndarray] = []
     for index, step in enumerate(chain.steps):
-        if step.kind == "input" or step.kind in NORMS:
+        if step.kind in _WHOLE:
             varies = differs = np.ones(step.width, dtype=bool)
         elif step.kind == "linear":
             varies, differs = (_reads(masks[index], flags[step.sources[0]]) for flags in (varying, nonzero))
@@ -122,10 +125,10 @@ def _kept(chain: Chain, masks: dict[int, Mask]) -> list[np.ndarray]:
     """Values that are joined channel by channel share one array."""
     kept = [np.zeros(step.width, dtype=bool) for step in chain.steps]
     for index, step in enumerate(chain.steps):
-        for source in step.sources if step.kind != "linear" else ():
+        for source in step.sources[: {"linear": 0, "rotary": 1}.get(step.kind)]:
             kept = [kept[source] if own is kept[index] else own for own in kept]
     for index, step in enumerate(chain.steps):
-        if step.kind == "input" or step.kind in NORMS or index in chain.outputs:
+        if step.kind in _WHOLE or index in chain.outputs:
             kept[index][:] = True
     varying, count = _varying(chain, masks), -1
     while count != (count := sum(int(own.sum()) for own in kept)):

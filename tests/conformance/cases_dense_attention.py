@@ -17,4 +17,8 @@ CASES = [
 
 def problems(dtype):
     mask = Mask(torch.ones(1, 1, dtype=torch.bool))
-    return [Problem("dense_attention", mask, dtype, 2, tuple(zip(NAMES, c, strict=True))) for c in CASES]
+    params = [tuple(zip(NAMES, case, strict=True)) for case in CASES]
+    regular = [Problem("dense_attention", mask, dtype, 2, own) for own in params]
+    return regular + [
+        Problem("dense_attention", mask, dtype, 5, (*own, ("ragged", True))) for own in params[:6]
+    ]

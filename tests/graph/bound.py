@@ -10,6 +10,7 @@ from sparta_tune.backends import open_device
 from sparta_tune.families import families
 from sparta_tune.graph import search
 from sparta_tune.graph.capture import Capture, captures
+from sparta_tune.graph.trace import Scope
 from sparta_tune.store import Winner, winner_key
 
 
@@ -21,7 +22,7 @@ def _binary(source):
 def fuse(model, op, *inputs, **options):
     """Returns the regions."""
     sparta_tune.tune(model, inputs, time_budget=0, **options)
-    Capture(model, "", True).attach()
+    Capture(model, "", True, Scope(has_towers=False)).attach()
     with search.recording() as calls, torch.no_grad():
         model(*inputs)
     device, calls = open_device("cpu"), [call for call in calls if call.problem.op == op]

@@ -45,7 +45,7 @@ def _readable(mask: Tensor, keys: int) -> Tensor:
 class Packed(Family[Cpu]):
     name = "packed"
     op = "dense_attention"
-    layout_version = 2
+    layout_version = 3
 
     def _shape(self, problem: Problem, device: Cpu) -> Shape:
         return Shape(device.lanes, device.registers // 8, problem["dim"], problem["value_dim"], 1)
@@ -107,11 +107,13 @@ class Packed(Family[Cpu]):
             *options: Any,
             launch: Callable[[Launch], None] = Launch.run,
         ) -> Tensor:
-            mask, scale, causal, zeros = options
+            (mask, scale, causal, zeros), spans = options[:4], options[4] if options[4:] else None
             q, k, v = _along_rows(q), _along_rows(k), _along_rows(v)
             (batch, _, queries, dim), keys = q.shape, k.shape[2]
             out: Tensor = empty((batch, queries, heads, value_dim), dtype=q.dtype, device=q.device)
-            kind = NO_MASK
+            kind, tokens = NO_MASK, queries
+            if spans is not None:
+                queries, keys, batch, _ = spans.shape
             if mask is not None:
                 mask = _readable(mask, keys).expand(batch, heads, queries, keys)
                 kind = BOOLEAN if mask.dtype is torch.bool else ADDITIVE
@@ -121,15 +123,15 @@ class Packed(Family[Cpu]):
             worker_size = whole_pages(packed_at + round_up(keys, panel) * per_key + QUEUE_FLOATS)
             described = call.launch(
                 q=q,
-                q_batch=by_q[0],
+                q_batch=by_q[0] * (spans is None),
                 q_head=by_q[1],
                 q_token=by_q[2],
                 k=k,
-                k_batch=by_k[0],
+                k_batch=by_k[0] * (spans is None),
                 k_head=by_k[1],
                 k_token=by_k[2],
                 v=v,
-                v_batch=by_v[0],
+                v_batch=by_v[0] * (spans is None),
                 v_head=by_v[1],
                 v_token=by_v[2],
                 mask=0 if mask is None else mask,
@@ -144,6 +146,8 @@ class Packed(Family[Cpu]):
                 scratch=Scratch(4 * worker_size * threads),
                 worker_size=worker_size,
                 threads=threads,
+                spans=0 if spans is None else spans,
+                tokens=tokens,
                 batch=batch,
                 queries=queries,
                 keys=keys,
@@ -158,7 +162,7 @@ class Packed(Family[Cpu]):
 class PackedBfloat16(Packed):
     name = "packed_bfloat16"
     precision = "bfloat16"
-    layout_version = 2
+    layout_version = 3
 
     def _shape(self, problem: Problem, device: Cpu) -> Shape:
         return Shape(16, 4, problem["dim"], problem["value_dim"], 2)

@@ -47,7 +47,7 @@ _TOP, _PEAKS, _TOTAL, _DECAY = range(4)
 SIGNATURE = Signature(
     "q q_batch q_head q_token k k_batch k_head k_token v v_batch v_head v_token",
     "mask mask_batch mask_head mask_token mask_kind causal scale:real least:real out",
-    "scratch worker_size threads batch queries keys heads group tile span",
+    "scratch worker_size threads spans tokens batch queries keys heads group tile span",
     "scores_at sums_at rows_at packed_at",
 )
 """Each tensor has its strides. A query's sums are divided by at least `least`. The last four say where
@@ -100,14 +100,22 @@ class _Task:
         self.matrix, tile = split(task, ceildiv(given.queries, given.tile))
         item, head = split(self.matrix, given.heads)
         self.top, kv_head = let(tile * given.tile, "top"), let(T.truncdiv(head, given.group), "kv_head")
-        self.rows = let(T.min(given.queries - self.top, given.tile), "rows")
+        spans, regular = (
+            Function.array(given.spans, "int64"),
+            (integer(0), given.queries, integer(0), given.keys),
+        )
+        first_query, queries, first_key, self.keys = (
+            let(T.if_then_else(given.spans != 0, spans[4 * item + i], own)) for i, own in enumerate(regular)
+        )
+        self.rows = let(T.min(queries - self.top, given.tile), "rows")
         self.strips = let(ceildiv(self.rows, MEMBERS), "strips")
-        self.q_at = let(item * given.q_batch + head * given.q_head + self.top * given.q_token)
-        self.k_at = let(item * given.k_batch + kv_head * given.k_head)
-        self.v_at = let(item * given.v_batch + kv_head * given.v_head)
+        self.q_at = let(item * given.q_batch + head * given.q_head + (first_query + self.top) * given.q_token)
+        self.k_at = let(item * given.k_batch + kv_head * given.k_head + first_key * given.k_token)
+        self.v_at = let(item * given.v_batch + kv_head * given.v_head + first_key * given.v_token)
         self.mask_at = let(item * given.mask_batch + head * given.mask_head)
-        self.out_at = let(((item * given.queries + self.top) * given.heads + head) * shape.value_dim)
-        self.padded = let(ceildiv(given.keys, shape.panel) * shape.panel, "padded")
+        before = T.Select(given.spans != 0, first_query, item * given.queries)
+        self.out_at = let(((before + self.top) * given.heads + head) * shape.value_dim)
+        self.padded = let(ceildiv(self.keys, shape.panel) * shape.panel, "padded")
         self.keys_at = let(given.packed_at + self.padded, "keys_at")  # after a row of the mask
         self.values_at = let(self.keys_at + self.padded * shape.deep, "values_at")
         self.pitch = let(given.span + shape.lanes, "pitch")
@@ -171,9 +179,9 @@ class _Task:
     def pack(self, reach: Array) -> None:
         """The head's keys and values, up to the last that a mask of keys keeps: that sets `reach`."""
         given, shape, lanes, own = self.given, self.shape, self.lanes, self.own
-        reach[0] = given.keys
+        reach[0] = self.keys
         with when(given.mask_token == 0):
-            self._mask(given.packed_at, self.mask_at, given.keys, self.padded)
+            self._mask(given.packed_at, self.mask_at, self.keys, self.padded)
             with T.While(T.And(reach[0] > 1, own[given.packed_at + reach[0] - 1] < T.float32(LOWEST))):
                 reach[0] = reach[0] - 1
         last = let(reach[0] - 1, "last")  # Keys past it repeat it, and get a weight of zero.
@@ -303,6 +311,19 @@ class _Task:
 
         _runs(shape.wide, shape.panel, columns)
 
+    def attend(self, reach: Expr) -> None:
+        given, whole = self.given, self.lanes * self.shape.step
+        self.start()
+        keys = let(T.Select(given.causal != 0, T.min(reach, self.top + self.rows), reach), "keys")
+        with loop(ceildiv(keys, given.span), name="span") as span:
+            left = let(span * given.span, "left")
+            count = let(T.min(keys - left, given.span), "count")
+            end = let(ceildiv(count, whole) * whole, "end")
+            self.score(left, count, end)
+            self.weigh(end)
+            self.mix(left, count)
+        self.finish()
+
     def finish(self) -> None:
         given, shape, lanes, one = self.given, self.shape, self.lanes, broadcast(1.0, self.lanes)
         with loop(self.rows, name="row") as row:
@@ -329,25 +350,25 @@ def build(dtype: str, engine: str = "", native: bool = False, **sizes: int) -> A
         tasks = let(given.batch * given.heads * ceildiv(given.queries, given.tile), "tasks")
         queues = Queues(given.scratch + (size - QUEUE_FLOATS) * 4, size * 4, threads)
         queues.fill(lambda worker: T.truncdiv(tasks * worker, threads))
+        with when(given.spans != 0):
+            (spans,), (out,), width = (
+                given.arrays("spans", "int64"),
+                given.arrays("out", dtype),
+                given.heads * shape.value_dim,
+            )
+            with loop(
+                let((spans[4 * given.batch - 4] + spans[4 * given.batch - 3]) * width), given.tokens * width
+            ) as i:
+                out[i] = T.float32(0)
         with workers(threads, llvm=llvm) as worker:
             own = f.array(given.scratch + worker * size * 4, "float32", "own")
             held, reach = registers(1, "held", "int64"), registers(1, "reach", "int64")
             held[0] = integer(-1)
             with queues.tasks(worker) as number:
                 task = _Task(given, shape, dtype, own, number)
-                with when(held[0] != task.matrix):
-                    held[0] = task.matrix
-                    task.pack(reach)
-                task.start()
-                keys = let(
-                    T.Select(given.causal != 0, T.min(reach[0], task.top + task.rows), reach[0]), "keys"
-                )
-                with loop(ceildiv(keys, given.span), name="span") as span:
-                    left = let(span * given.span, "left")
-                    count, whole = let(T.min(keys - left, given.span), "count"), shape.lanes * shape.step
-                    end = let(ceildiv(count, whole) * whole, "end")
-                    task.score(left, count, end)
-                    task.weigh(end)
-                    task.mix(left, count)
-                task.finish()
+                with when(task.rows > 0):
+                    with when(held[0] != task.matrix):
+                        held[0] = task.matrix
+                        task.pack(reach)
+                    task.attend(reach[0])
     return f.schedule()

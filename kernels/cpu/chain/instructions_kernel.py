@@ -112,6 +112,17 @@ def _affine(panel: Panel, now: Instruction, before: Callable[[Expr, Expr], Expr]
             target.store(at, before(source.load(at, panel.lanes), row) * scale + added)
 
 
+def _rotate(panel: Panel, now: Instruction) -> None:
+    """`first` and `end` are the places in the scratch of the cosines and sines, and `number` is the sign."""
+    (target, source, other), lanes = now.arrays("target source other"), panel.lanes
+    cos, sin = (Function.array(now.scratch + now[name], "float32") for name in ("first", "end"))
+    sign = let(_spread(now["number"], lanes))
+    with loop(now["count"], name="channel") as c, panel.each_vector() as row:
+        at = c * panel.height + row
+        turned = other.load(at, lanes) * sign * sin.load(at, lanes)
+        target.store(at, source.load(at, lanes) * cos.load(at, lanes) + turned)
+
+
 def _total(panel: Panel, count: Expr, term: Callable[[Expr], Expr]) -> Expr:
     """In four running sums, which hides the latency and keeps the rounding error down."""
     lanes, whole = panel.lanes, let(T.truncdiv(count, 4))
@@ -183,6 +194,7 @@ INSTRUCTIONS: dict[str, Callable[[Panel, Instruction], None]] = {
     "add": functools.partial(_pointwise, function=lambda a, b: a + b, operands="source other"),
     "mul": functools.partial(_pointwise, function=lambda a, b: a * b, operands="source other"),
     "affine": _affine,
+    "rotate": _rotate,
     "moments": _moments,
     "normalise": _normalise,
     **{name: functools.partial(_pointwise, function=function) for name, function in ACTIVATIONS.items()},

@@ -165,6 +165,8 @@ class Lowering:
                 self._linear(index, step)
             elif step.kind in NORMS:
                 self._norm(index, step)
+            elif step.kind == "rotary":
+                self._rotary(index, step)
             elif step.kind != "input":
                 self._pointwise(index, step)
             for (left, count), piece in (
@@ -203,6 +205,34 @@ class Lowering:
             self.jobs.append(
                 Job([fields | self._vectors(index, left)], reads, target, index, overwrites=True)
             )
+
+    def _rotary(self, index: int, step: Step) -> None:
+        """An instruction for each run of channels whose operands each lie in one piece."""
+        x, cos, sin = step.sources
+        cut, steps = self._layout.cut, self._layout.chain.steps
+        dim, half = steps[cos].width, steps[cos].width // 2
+        for left, count, target in self._pieces(index):
+            instructions, reads, at = [], list[Buffer](), left
+            while at < left + count:
+                within, fields = at % dim, dict[str, Any]()
+                run = min(left + count - at, half - within % half)
+                partner = at + half if within < half else at - half
+                for name, value, channel in [
+                    ("source", x, at),
+                    ("other", x, partner),
+                    ("first", cos, within),
+                    ("end", sin, within),
+                ]:
+                    size = cut.size(steps[value].width)
+                    reads.append(self._buffers[value, "floats"][channel // size])
+                    fields[name], run = (
+                        reads[-1].at(channel % size * self._row),
+                        min(run, size - channel % size),
+                    )
+                fields |= {"target": target.at((at - left) * self._row), "number": -1 if within < half else 1}
+                instructions.append(fields | {"code": "rotate", "count": run})
+                at += run
+            self.jobs.append(Job(instructions, list(dict.fromkeys(reads)), target, index))
 
     def _norm(self, index: int, step: Step) -> None:
         sources = self._pieces(step.sources[0])

@@ -24,7 +24,7 @@ FIELDS = (
 `offsets` into the plan's indices; and the last four into the packed weights."""
 CODES = (
     *("load", "store", "add", "mul", "affine", "moments", "normalise", "fill", "pairs", "quads", "bytes"),
-    *("load_quads", "load_bytes", "relu", "gelu", "gelu_tanh", "silu", "quick_gelu", "multiply"),
+    *("load_quads", "load_bytes", "relu", "gelu", "gelu_tanh", "silu", "quick_gelu", "rotate", "multiply"),
 )
 """A product's code is that of "multiply", plus the position of its kind."""
 TURN = "first", "end", "task", "stage", "stage_end", "is_others"

@@ -72,9 +72,11 @@ class Survey:
         backward: bool,
         precision: Precision = None,
         meet: Callable[[Task], None] | None = None,
+        skip_padding: bool = False,
     ) -> None:
         self.model, self.sample = model, Sample(model, sample_inputs)
         self.precisions, self.backward = Precisions(precision), backward
+        self.skip_padding = skip_padding
         self.untuned: list[LayerReport] = []
         """Pruned layers that pose no problem to tune, each with its reason."""
         self.tasks: list[Task] = []

@@ -1,21 +1,28 @@
 """`fuse=True`: capturing the tuned model, and getting a winner for each of its regions."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
+
+from torch import nn
 
 from sparta_tune.families import DENSE
 from sparta_tune.graph import search
 from sparta_tune.graph.capture import Capture, unfused
 from sparta_tune.graph.region import Region
+from sparta_tune.graph.towers.trimming import dead_columns
+from sparta_tune.graph.trace import Scope
 from sparta_tune.model.binding import winners
 from sparta_tune.model.binding.survey import Survey, Task
 from sparta_tune.model.binding.winners import Outcomes
 from sparta_tune.model.fusion.preparing import Preparation
 from sparta_tune.model.judging.accuracy import relative_error
+from sparta_tune.nn.foreign import is_conv1d
 from sparta_tune.runtime.layer import Layer
 from sparta_tune.runtime.marks import settle
+from sparta_tune.runtime.tensors import has_memory
 from sparta_tune.store import Cache
 from sparta_tune.tuning import Tuner
 from sparta_tune.tuning.timing import race
@@ -45,10 +52,11 @@ class Fusion:
 
 
 @contextlib.contextmanager
-def fusing(survey: Survey) -> Iterator[Fusion]:
+def fusing(survey: Survey, scope: Scope) -> Iterator[Fusion]:
     """Traces the sample. The block fills in the `outcomes` of the `calls`, and those are bound."""
     tuned = {site.module for site in survey.sites if isinstance(site.operator, Layer)}
-    roots = search.Roots(survey.model, tuned, survey.earlier_captures, not survey.backward)
+    tuned |= set(filter(_has_dead_inputs, survey.model.modules()))
+    roots = search.Roots(survey.model, tuned, survey.earlier_captures, not survey.backward, scope)
     fusion = Fusion()
     roots.tuning = preparation = Preparation(survey.sample, roots)
     try:
@@ -64,7 +72,7 @@ def fusing(survey: Survey) -> Iterator[Fusion]:
             fusion.captures = roots.captures
             yield fusion
             for capture in fusion.captures:
-                if any(region.slot.active for region in capture.regions.values()):
+                if _gains(capture):
                     preparation.prepare(capture)
                 else:
                     capture.detach()
@@ -88,22 +96,54 @@ def fusing(survey: Survey) -> Iterator[Fusion]:
         )
 
 
+def _has_dead_inputs(module: nn.Module) -> bool:
+    """A few dead heads leave a layer too dense to count as pruned."""
+    weight = module._parameters.get("weight") if isinstance(module, nn.Linear) or is_conv1d(module) else None
+    if weight is None or not has_memory(weight) or weight.dim() != 2 or not weight.numel():
+        return False
+    return dead_columns(weight.detach().T if is_conv1d(module) else weight.detach()) is not None
+
+
+def _gains(capture: Capture) -> bool:
+    is_smaller = any(tower.is_smaller for trace in capture.traces for tower in trace.towers)
+    return is_smaller or any(region.slot.active for region in capture.regions.values())
+
+
 def tune(survey: Survey, solve: Callable[[list[Task]], Outcomes], tuner: Tuner, max_error: float) -> Fusion:
-    with fusing(survey) as fusion:
+    with fusing(survey, Scope(skip_padding=survey.skip_padding)) as fusion:
         fusion.outcomes = solve(list(fusion.calls))
         winners.bind(fusion.outcomes)
         _race(fusion, tuner.cache)
-        if winners.with_kernels(fusion.outcomes) and _is_right(survey, fusion, max_error):
+        if any(map(_gains, fusion.captures)) and _is_right(survey, fusion, max_error):
             _require_speed(survey, fusion, tuner.seconds_left)
     return fusion
 
 
-def load(survey: Survey, look_up: Callable[[list[Task]], Outcomes], max_error: float) -> Fusion:
-    with fusing(survey) as fusion:
-        fusion.outcomes = look_up(list(fusion.calls))
-        winners.bind(fusion.outcomes)
-        if winners.with_kernels(fusion.outcomes):
-            _is_right(survey, fusion, max_error)
+class _Miss(Exception):
+    pass
+
+
+def load(
+    survey: Survey,
+    look_up: Callable[[list[Task]], Outcomes],
+    is_cached: Callable[[Task], bool],
+    max_error: float,
+) -> Fusion:
+    """A cache of release 0.2.0 has winners for the regions of a graph with no towers."""
+    usual = Scope(skip_padding=survey.skip_padding)
+    for attempt, scope in enumerate([usual, Scope(has_towers=False), usual]):
+        with contextlib.suppress(_Miss), fusing(survey, scope) as fusion:
+            has_towers = any(trace.towers for capture in fusion.captures for trace in capture.traces)
+            has_other_way = attempt == 1 or (
+                attempt == 0 and has_towers and any(map(is_cached, survey.tasks))
+            )
+            if has_other_way and not all(map(is_cached, fusion.calls)):
+                raise _Miss
+            fusion.outcomes = look_up(list(fusion.calls))
+            winners.bind(fusion.outcomes)
+            if any(map(_gains, fusion.captures)):
+                _is_right(survey, fusion, max_error)
+            break
     return fusion
 
 
@@ -128,14 +168,14 @@ def _race(fusion: Fusion, cache: Cache) -> None:
 
 def _is_right(survey: Survey, fusion: Fusion, max_error: float) -> bool:
     """Gives up where the whole model is too far off. Running it also packs the weights."""
-    bound = _ROUNDING * max(task.problem.tolerance for task in fusion.outcomes)
+    bound = _ROUNDING * max((task.problem.tolerance for task in fusion.outcomes), default=math.inf)
     if survey.exact:
         expected, bound = survey.exact, max_error
     else:
         with unfused(survey.model):
             expected, bound = survey.sample.run(), min(bound, max_error)
     try:
-        error = relative_error(survey.sample.run(), expected) or 0.0
+        error = relative_error(survey.sample.run(), expected, survey.skip_padding) or 0.0
     except Exception as refusal:
         fusion.give_up(f"fused, it raised {type(refusal).__name__}")
         return False

@@ -40,10 +40,17 @@ def require_output(survey: Survey, max_error: float | None) -> None:
         )
 
 
-def relative_error(found: list[Tensor], expected: list[Tensor]) -> float | None:
-    """That of the worst floating output, by norm. With none, the share of labels that differ, if any."""
+def relative_error(found: list[Tensor], expected: list[Tensor], skips_zeros: bool = False) -> float | None:
+    """That of the worst floating output, by norm. With none, the share of labels that differ, if any.
+
+    With `skips_zeros`, an entry that is found to be zero is padding, and does not count.
+    """
     if floating(expected):
         found, expected = floating(found), floating(expected)
+        if skips_zeros and [t.shape for t in found] == [t.shape for t in expected]:
+            expected = [
+                theirs.masked_fill(ours == 0, 0) for ours, theirs in zip(found, expected, strict=True)
+            ]
     errors = [_error(ours, theirs) for ours, theirs in zip(found, expected, strict=False) if theirs.numel()]
     return max(errors, default=math.inf if any(map(Tensor.numel, expected)) else None)
 

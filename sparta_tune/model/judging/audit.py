@@ -88,7 +88,9 @@ def check_model(survey: Survey, outcomes: Outcomes, seconds: float) -> Measured:
             if stands := tuned <= _SLOWER * dense or not steps or time.monotonic() > deadline:
                 break
         if stands:
-            return Measured(dense * 1e3, tuned * 1e3, relative_error(outputs, baseline.outputs()))
+            return Measured(
+                dense * 1e3, tuned * 1e3, relative_error(outputs, baseline.outputs(), survey.skip_padding)
+            )
         unbind(outcomes, steps.pop(0), f"the whole model took {tuned / dense:.2f}x as long with it")
 
 

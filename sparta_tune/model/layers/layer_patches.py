@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from sparta_tune.masks import Mask
 from sparta_tune.model.layers.patch import Patch, is_unchanged
+from sparta_tune.model.layers.written_out import is_written_out
 from sparta_tune.nn.bitmap import BitmapLinear
 from sparta_tune.nn.conv import convolve, has_own_convolution, window_of
 from sparta_tune.nn.foreign import is_conv1d
@@ -16,6 +17,7 @@ from sparta_tune.runtime import library
 from sparta_tune.runtime.conv import Conv2d, convolution
 from sparta_tune.runtime.layer import Layer
 from sparta_tune.runtime.linear import Linear
+from sparta_tune.torch_internals import may_autocast
 
 _LINEAR = functional.linear
 
@@ -23,7 +25,9 @@ _LINEAR = functional.linear
 class LinearPatch(Patch):
     """For nn.Linear and Hugging Face's Conv1D."""
 
-    stands_for = staticmethod(is_linear_class)
+    @staticmethod
+    def stands_for(owner: type) -> bool:
+        return is_linear_class(owner) or (issubclass(owner, nn.Linear) and is_written_out(owner.forward))
 
     @staticmethod
     def weights(module: nn.Module) -> Sequence[str]:
@@ -36,7 +40,9 @@ class LinearPatch(Patch):
     def forward(self, input: Any = None, *, x: Any = None) -> Any:
         """Conv1D calls its argument `x`."""
         module, x = self.module, x if input is None else input
-        if not (self.is_on and is_unchanged(type(module).forward) and functional.linear is _LINEAR):
+        own = type(module).forward  # Written out, it adds its bias in another dtype under autocast.
+        is_known = is_unchanged(own) or (is_written_out(own) and not may_autocast())
+        if not (self.is_on and is_known and functional.linear is _LINEAR):
             return type(module).forward(self.as_masked(), x)
         if "parametrizations" in module._modules and is_grad_enabled():
             self.follow_tools()

@@ -2,17 +2,21 @@
 
 import contextlib
 import functools
+from collections import Counter
 from typing import Any
 
 from torch import nn
+from torch.autograd.profiler import profile, record_function
 
 from sparta_tune.graph.capture import captures
 from sparta_tune.model.binding.survey import Survey
 from sparta_tune.model.layers.discovery import kind_of
 from sparta_tune.model.reports.latest import last_call
 from sparta_tune.runtime.dispatch import Kernel
+from sparta_tune.torch_internals import is_profiling, profiled_events
 
 KERNELS, DENSE_LAYERS, THE_REST = "kernels", "dense layers", "everything else"
+_LEAST_SHARE = 0.01
 
 
 def time_split(survey: Survey) -> dict[str, float]:
@@ -51,6 +55,37 @@ def time_split(survey: Survey) -> dict[str, float]:
                 break
     shares = {part: seconds / survey.sample.seconds for part, seconds in spent.items()}
     return shares | {THE_REST: max(0.0, 1 - sum(shares.values()))}
+
+
+def in_torch(survey: Survey) -> dict[str, float]:
+    """The operators that a fused model leaves to torch, each with its share of a run, the largest first."""
+    if (
+        not captures(survey.model)
+        or any(task.device.type != "cpu" for task in survey.tasks)
+        or is_profiling()
+    ):
+        return {}
+    spent: Counter[str] = Counter()
+    survey.sample.run()
+    whole, forwards = survey.sample.seconds, {capture.module for capture in captures(survey.model)}
+    with contextlib.ExitStack() as stack, profile() as profiler:
+        for module in forwards:  # which leaves out the copies that a run of the sample makes
+            stack.enter_context(module.register_forward_pre_hook(lambda *_: _mark("start")))
+            stack.enter_context(module.register_forward_hook(lambda *_: _mark("stop")))
+        survey.sample.run()
+    depth, end = 0, 0
+    for name, start, length in sorted(profiled_events(profiler), key=lambda event: event[1]):
+        depth += {"start": 1, "stop": -1}.get(name, 0)
+        if depth and start >= end and name.startswith("aten::"):
+            spent[name.removeprefix("aten::")] += length
+            end = start + length
+    shares = {name: min(1.0, length / 1e9 / whole) for name, length in spent.most_common()}
+    return {name: share for name, share in shares.items() if share >= _LEAST_SHARE}
+
+
+def _mark(name: str) -> None:
+    with record_function(name):
+        pass
 
 
 def _kernels(survey: Survey) -> set[Kernel]:

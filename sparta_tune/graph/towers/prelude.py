@@ -1,0 +1,95 @@
+"""What a tower needs before its first kernel: the layout, and the inputs that do not depend on the text.
+
+For a short sentence, torch takes longer over masks and positions than the kernels take over a block. So those
+of a few tokens are kept, by the values of the attention mask.
+"""
+
+import ctypes
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.fx import Node
+
+from sparta_tune.graph.nodes import as_function, example, is_stored, is_tensor, layer_of
+from sparta_tune.graph.towers.layout import Layout
+from sparta_tune.graph.towers.lean import Lean
+from sparta_tune.runtime.validity import Watcher
+from sparta_tune.torch_internals import read_address
+
+_FEW_TOKENS, _MOST_TOKENS = 128, 4096
+"""In a call that is kept, and in all of those."""
+
+
+class Closure(NamedTuple):
+    nodes: set[Node]
+    leaves: set[Node]
+
+    @classmethod
+    def of(cls, roots: Iterable[Node], movable: Collection[Node]) -> "Closure":
+        found, pending = cls(set(), set()), list(roots)
+        while pending:
+            if (node := pending.pop()) not in movable or layer_of(node):
+                found.leaves.add(node)
+            elif node not in found.nodes:
+                found.nodes.add(node)
+                pending += node.all_input_nodes
+        return found
+
+    @property
+    def data(self) -> set[Node]:
+        """The leaves that may have other values in each call."""
+        return {node for node in self.leaves if is_tensor(node) and not is_stored(node)}
+
+
+class Prelude:
+    """A function of the values of its `sources`. `shown` and `position` are as for `Layout`."""
+
+    def __init__(
+        self, lean: Lean, shown: Sequence[Node] | None, position: Node | int | None, movable: Collection[Node]
+    ) -> None:
+        masks = Closure.of(lean.masks, movable).data
+        self.fixed = fixed = [node for node in lean.inputs if Closure.of([node], movable).data <= masks]
+        """Those of the lean graph's inputs that it packs."""
+        roots = [*lean.masks, *(shown or ()), *fixed, *[position] * isinstance(position, Node)]
+        closure = Closure.of(roots, movable)  # type: ignore[arg-type]
+        self.nodes, stored = closure.nodes, sorted(filter(is_stored, closure.leaves))
+        self.sources = [*sorted(closure.leaves.difference(stored)), *stored]
+        self._function = as_function(closure.nodes, self.sources, roots)  # type: ignore[arg-type]
+        self._sights, self._varying = lean.sights, len(self.sources) - len(stored)
+        self._counts = len(lean.masks), None if shown is None else len(shown), len(fixed)
+        self._position = position if not isinstance(position, Node) else None
+        self._has_key = not any(example(node).is_floating_point() for node in closure.data)
+        self._watcher, self._tokens = Watcher(), 0
+        self._known: tuple[object, dict[Hashable, tuple[Layout, list[Tensor]]]] = None, {}
+
+    def __call__(self, like: Tensor, arguments: Sequence[Any]) -> tuple[Layout, list[Tensor]]:
+        tokens = like.shape[0] * like.shape[1]
+        if tokens > _FEW_TOKENS or not (self._has_key and like.is_cpu):
+            return self._make(like, arguments)
+        (seen, known), token = self._known, self._watcher.look(*arguments[self._varying :])
+        if token is not seen or self._tokens > _MOST_TOKENS:
+            self._known, self._tokens = (token, known := {}), 0
+        key = like.shape, *map(_key, arguments[: self._varying])
+        if key not in known:
+            known[key], self._tokens = self._make(like, arguments), self._tokens + tokens
+        return known[key]
+
+    def forget(self) -> None:
+        self._watcher = Watcher()
+
+    def _make(self, like: Tensor, arguments: Sequence[Any]) -> tuple[Layout, list[Tensor]]:
+        found, (masks, shown, fixed) = self._function(*arguments), self._counts
+        end = masks + (shown or 0)
+        position = found[-1] if len(found) > end + fixed else self._position
+        layout = Layout(
+            like, self._sights, found[:masks], None if shown is None else found[masks:end], position
+        )
+        return layout, [layout.pack(x) for x in found[end : end + fixed]]
+
+
+def _key(argument: Any) -> Hashable:
+    if not isinstance(argument, Tensor):
+        return argument
+    x = argument.contiguous()
+    return x.shape, ctypes.string_at(read_address(x), x.nbytes)
