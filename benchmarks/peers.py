@@ -108,7 +108,7 @@ class _Positional(nn.Module):
         self.model, self.names = model, None if isinstance(inputs, Tensor) else list(inputs)
 
     def forward(self, *tensors: Tensor) -> Tensor:
-        named = dict(zip(self.names, tensors, strict=True)) if self.names else None
+        named: Any = dict(zip(self.names, tensors, strict=True)) if self.names else None
         return first_output(self.model, named or tensors[0])
 
 
@@ -122,7 +122,7 @@ def export(model: nn.Module, inputs: Inputs, folder: Path) -> tuple[Path, Path]:
         if isinstance(inputs, list)
         else [{"x": inputs} if isinstance(inputs, Tensor) else dict(inputs)]
     )
-    named, inputs = feeds[0], inputs[0] if isinstance(inputs, list) else inputs
+    named, example = feeds[0], inputs[0] if isinstance(inputs, list) else inputs
     axes = {name: {0: "batch", 1: "length"} for name in named} if len(feeds) > 1 else None
     shapes = axes or [(name, x.shape, x.dtype) for name, x in named.items()]
     digest = xxhash.xxh3_64(repr((model, shapes)).encode())
@@ -135,7 +135,7 @@ def export(model: nn.Module, inputs: Inputs, folder: Path) -> tuple[Path, Path]:
         plain: Any = copy.deepcopy(model)
         if hasattr(plain, "set_attn_implementation"):  # the engines recognise attention when it is spelt out
             plain.set_attn_implementation("eager")
-        whole, tensors = _Positional(plain, inputs).eval(), tuple(named.values())
+        whole, tensors = _Positional(plain, example).eval(), tuple(named.values())
         with warnings.catch_warnings(action="ignore"):  # DeepSparse reads nothing newer than this
             torch.onnx.export(
                 whole,

@@ -103,7 +103,7 @@ def race(
     """`peer` is the model and the batches that the engines get."""
     contenders = {name: peers.here(model, inputs) for name, (model, inputs) in ours.items()}
     with contextlib.ExitStack() as stack:
-        files = peers.export(*peer, arguments.peers_dir)
+        files = peers.export(peer[0], peer[1], arguments.peers_dir)
         for name in arguments.peers or ["openvino-int8"]:
             contenders[name] = stack.enter_context(peers.elsewhere(name, files, arguments.peers_dir))
         times = peers.in_turn(contenders, arguments.seconds, 5)

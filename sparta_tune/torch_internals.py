@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -281,9 +282,15 @@ dict_version: Callable[[Any], int] = _find("_C._dynamo.guards.dict_version")
 is_profiling: Callable[[], bool] = _find("autograd._profiler_enabled", _always)
 
 
-def profiled_events(profiler: Any) -> list[tuple[str, int, int]]:
-    """Each one's name, start and length in nanoseconds. The public list takes far longer to make."""
-    return [(one.name(), one.start_ns(), one.duration_ns()) for one in profiler.kineto_results.events()]
+@contextlib.contextmanager
+def profiling() -> Iterator[list[tuple[str, float, float]]]:
+    """Afterwards the list has each event's name, start and microseconds. Kineto would print to stderr."""
+    from torch.autograd.profiler_legacy import profile
+
+    events: list[tuple[str, float, float]] = []
+    with warnings.catch_warnings(action="ignore", category=FutureWarning), profile() as profiler:
+        yield events
+    events += [(one.name, one.time_range.start, one.cpu_time_total) for one in profiler.function_events]
 
 
 # Instructions and operators.

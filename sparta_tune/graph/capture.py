@@ -125,7 +125,8 @@ class Capture(Attachment):
         try:
             with torch.inference_mode(False), torch.set_grad_enabled(learning):
                 like: Call = likeness(call, {})
-                known = next((trace for trace in self.traces if trace.serves(like, learning)), None)
+                latest_first = sorted(self.traces, key=lambda trace: trace is not self.last)
+                known = next((trace for trace in latest_first if trace.serves(like, learning)), None)
                 found = known or self._trace(call, like, learning)
             if isinstance(found, Trace) and found.misreads(call, like):
                 return "it calls as_strided, and an argument is a slice"

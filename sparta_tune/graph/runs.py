@@ -48,6 +48,10 @@ class Run:
         self._known: tuple[Hashable, dict[Hashable, _Planned | None]] = None, {}
         self.last: FusedPlan | None = None
 
+    @property
+    def plans(self) -> list[FusedPlan]:
+        return [planned.plan for planned in self._known[1].values() if planned]
+
     def __call__(self, *arguments: Any) -> Sequence[Any]:
         tensors, planned = arguments[: self._tensors], None
         if not (is_grad_enabled() or may_autocast() or observers) and all(map(_has_address, tensors)):

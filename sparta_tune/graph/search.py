@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from sparta_tune.backends import open_device
+from sparta_tune.backends.cpu import replay
 from sparta_tune.families import DENSE
 from sparta_tune.graph import rewrite
 from sparta_tune.graph.capture import Capture, Tuning
@@ -135,21 +136,20 @@ def profile(call: Call, inputs: Sequence[Any], winner: Winner) -> list[list[floa
         resized = region.resized(rows, *inputs) or (inputs if rows == call.problem.rows else None)
         if resized and region.sizes(*resized):
             given = *resized, *call.others
-            runs = (
-                functools.partial(fused.run, kernel, given),
-                functools.partial(fused.unfused, *given),
-            )
+            own: Any = functools.partial(fused.run, kernel, given)
+            is_planned = kernel.records and region.slot.least_lead < 1
+            runs = replay(own) if is_planned else own, functools.partial(fused.unfused, *given)
             laps = [functools.partial(open_device(call.device).lap, run) for run in runs]
             budget = _RACE_MS if rows == call.problem.rows else _PROBE_MS
             points.append([rows, *race(laps, budget, 3, warms_up=True)])
     return points
 
 
-def raced(winner: Winner, rows: int, points: list[list[float]]) -> Winner:
+def raced(winner: Winner, rows: int, points: list[list[float]], least_lead: float) -> Winner:
     """`winner` with the race's times in place of those against plain torch, or dense if it lost."""
     _, fused_ms, unfused_ms = min(points, key=lambda point: abs(point[0] - rows))
     winner = replace(winner, dense_ms=unfused_ms, met=sorted({*winner.rivals, UNFUSED}))
-    if fused_ms * _PAYS < unfused_ms:
+    if fused_ms * min(_PAYS, least_lead) < unfused_ms:
         return replace(winner, tuned_ms=fused_ms, profile=points)
     why = (
         f"the best fused kernel ({winner.family}, {fused_ms:.3g} ms) is no faster than its layers one by one"

@@ -68,6 +68,8 @@ class Trace:
         self._surroundings = Surroundings(traced.code, [*root.modules(), *traced.read])
         self._seen: tuple[Any, Footprint] | None = None
         self._next_footprint = 0.0
+        is_simple = all(isinstance(leaf, Tensor | int | float | str | None) for leaf in leaves(call[1:]))
+        self._example = call[1:] if is_simple else None
         self.runs: list[Run] = [run for tower in self.towers for run in tower.runs]
         self.run = traced.function(_function(module, self.runs))
 
@@ -84,6 +86,12 @@ class Trace:
         seen = self._seen
         is_same = seen is not None and seen[0] == call[0] and seen[1].holds()
         return (is_same or self._passes_after_change(call)) and self._surroundings.are_same()
+
+    def settle(self, forward: Callable[..., Any]) -> None:
+        """Take a footprint now, so that no request waits for one."""
+        if self._example:
+            self._next_footprint = 0.0
+            self._passes_after_change((forward, *self._example))
 
     def _passes_after_change(self, call: Call) -> bool:
         self._seen, footprint = None, None

@@ -208,6 +208,9 @@ def _checked(
     except (Exception, KeyboardInterrupt) as error:  # the tuning itself is done
         report = replace(report, interrupted=report.interrupted or isinstance(error, KeyboardInterrupt))
         report.notes.append(f"The whole model was not timed: running it again ended in {error!r}")
+    for capture in captures(survey.model):
+        for trace in capture.traces:
+            trace.settle(capture.__wrapped__)
     if any(site.operator.compressed for site in survey.sites):
         release_freed_memory()
     notes = [*report.notes, *reporting.notes(survey, outcomes), *fusion.notes]

@@ -73,6 +73,8 @@ class Primitive(ABC):
     """Whether the first operand is a weight, which `Plan.pack` rearranges once, ahead of the calls."""
     reads_in_place = False
     """Whether plans read that weight where it lies. It may be very large, so the tuner never copies it."""
+    is_region: bool = False
+    """Whether only fused models pose it. Their own race then counts the Python around a call."""
     probe_rows: tuple[int, ...] = ()
     """Row counts at which a winner is also timed, where its lead over dense depends on the rows."""
     elastic: tuple[str, ...] = ()

@@ -165,6 +165,7 @@ class ChainOp(Primitive):
     """
 
     name = "chain"
+    is_region = True
     packs_first = True
     probe_rows = (1, 4, 16, 64, 256)
 

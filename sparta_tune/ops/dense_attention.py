@@ -71,6 +71,7 @@ class DenseAttention(Primitive):
     """
 
     name = "dense_attention"
+    is_region = True
     elastic = ("queries", "keys", "masks", "additive", "causal", "ragged")
 
     def obstacle(self, problem: Problem, device: torch.device) -> str:

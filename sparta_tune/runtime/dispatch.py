@@ -23,8 +23,6 @@ KEEP_MAPS_AFTER = 3
 """Most weights never change, so the index maps that packing takes are kept only after so many changes."""
 _MOST_CHOICES, _MOST_DENSE_PLANS = 512, 8
 _CPU = torch.device("cpu")
-_LEAD_OUTSIDE_BUCKET = 1.15
-"""How much faster than dense a winner must look, at rows that it was not tuned for, to run there."""
 
 observers: list[Callable[["Slot", Problem, torch.device], None]] = []
 """Each is told of every choice that a slot makes. While there is one, slots remember no choice."""
@@ -94,6 +92,8 @@ class Slot:
     _choices: dict[tuple[Any, ...], Kernel]
     era: ClassVar[object] = object()
     """A new object whenever any slot may choose otherwise than it did."""
+    least_lead = 1.15
+    """How much faster than dense a winner must look, at rows that it was not tuned for, to run there."""
     is_observed = False
     is_for_inference = False
     """Whether it was last tuned without `backward`, so that eval mode counts as inference."""
@@ -190,7 +190,7 @@ class Slot:
         else:
             leads = {binding: _stretched_lead(binding, problem) for binding in usable if op.elastic}
         best = max(leads, key=leads.__getitem__, default=None)
-        return best if best and leads[best] > _LEAD_OUTSIDE_BUCKET else None
+        return best if best and leads[best] > self.least_lead else None
 
     def _dense(self, problem: Problem, device: torch.device) -> Kernel:
         key = problem.dtype, device, problem.params, problem.tf32

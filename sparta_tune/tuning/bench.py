@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from sparta_tune.backends import Device, Source, open_device
-from sparta_tune.backends.cpu import release_freed_memory
+from sparta_tune.backends.cpu import release_freed_memory, replay
 from sparta_tune.families import Family, families
 from sparta_tune.ops import Operands, Problem, all_ops
 from sparta_tune.store import Trial
@@ -61,6 +61,7 @@ class Bench:
         self._waits = Waits()
         self._plans: dict[str, Callable[..., Any]] = {}
         self._twins: dict[str, Callable[..., Any]] = {}
+        self._recording: set[str] = set()
         if self.device and self.device.torch_device.type == "cuda":
             torch.cuda.empty_cache()
 
@@ -135,7 +136,7 @@ class Bench:
         self, problem: Problem, operands: Operands, entrants: list[Built], budget_ms: float, least: int
     ) -> list[float]:
         assert self.device
-        calls = [functools.partial(self._checked(built), torch.empty, *operands) for built in entrants]
+        calls = [self._timed_call(built, operands) for built in entrants]
         laps = [functools.partial(self.device.lap, call) for call in calls]
         if self._evict and feels_cold(problem, self.device.torch_device):
             prepare, least = self._chiller(self._evict, operands, entrants), max(least, 3)
@@ -143,6 +144,10 @@ class Bench:
                 return race(laps, budget_ms, least, prepare=prepare)
         with self._waits.timing():
             return race(laps, budget_ms, least)
+
+    def _timed_call(self, built: Built, operands: Operands) -> Callable[[], Any]:
+        call = functools.partial(self._checked(built), torch.empty, *operands)
+        return replay(call) if built.identity in self._recording else call
 
     def _chiller(
         self, evict: Callable[[], object], operands: Operands, entrants: list[Built]
@@ -179,6 +184,7 @@ class Bench:
         assert self.device
         kernel = None if built.binary is None else self.device.load(built.binary)
         plan = self._family(built).plan(self._problem, built.config, self.device, kernel)
+        self._recording.update([built.identity] * plan.records)
         return _Packing(plan.run, plan.pack) if self._op.packs_first else plan.run
 
     def _checked(self, built: Built) -> Callable[..., Any]:
@@ -198,10 +204,10 @@ class _Packing:
         self._run = run
         self._pack: Callable[[torch.Tensor], Any] | None = pack
 
-    def __call__(self, empty: Any, values: torch.Tensor, *others: Any) -> Any:
+    def __call__(self, empty: Any, values: torch.Tensor, *others: Any, **recording: Any) -> Any:
         if self._pack:
             self._packed, self._pack = self._pack(values), None
-        return self._run(empty, self._packed, *others)
+        return self._run(empty, self._packed, *others, **recording)
 
 
 def _other_values(operands: Operands, kept: int) -> Operands:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from sparta_tune.families import DENSE
+from sparta_tune.ops import Problem, all_ops
 from sparta_tune.store import Winner
 from sparta_tune.tuning.candidate import Built
 from sparta_tune.tuning.session import Session
@@ -22,9 +23,9 @@ class Look(NamedTuple):
     tuned_ms: float
     dense_ms: float
 
-    @property
-    def pays(self) -> bool:
-        return self.tuned_ms * _NOISE + _CALL_OVERHEAD_MS < self.dense_ms
+    def pays(self, problem: Problem) -> bool:
+        overhead = 0 if all_ops()[problem.op].is_region else _CALL_OVERHEAD_MS
+        return self.tuned_ms * _NOISE + overhead < self.dense_ms
 
     @property
     def lead(self) -> float:
@@ -37,7 +38,9 @@ def playoff(session: Session, finalists: list[Built], effort: float) -> tuple[in
     best = times.index(min(times))
     looks = [Look(times[best], dense_ms)]
     if 1 / _CLOSE_CALL < looks[0].lead < _CLOSE_CALL and effort > _SECOND_LOOK:
-        while len(looks) == 1 or (len(looks) == 2 and looks[0].pays != looks[1].pays):
+        while len(looks) == 1 or (
+            len(looks) == 2 and len({look.pays(session.problem) for look in looks}) > 1
+        ):
             looks.append(Look(*session.time("rematch", [finalists[best], _DENSE], _SECOND_LOOK)))
     return best, sorted(looks, key=lambda look: look.lead)[(len(looks) - 1) // 2]
 

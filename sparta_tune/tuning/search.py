@@ -143,7 +143,7 @@ class Search:
                 most = 1  # there is no telling which of several broke
                 continue
             best, (tuned_ms, dense_ms) = close[index], look
-            if not look.pays:
+            if not look.pays(self._session.problem):
                 why = self._reason(playoff.why_dense(best.family, look))
                 return Winner(key, DENSE, {}, rows, dense_ms, dense_ms, reason=why), None
             built = self.build(best)

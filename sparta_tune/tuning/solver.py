@@ -79,7 +79,7 @@ class Solver:
             return replace(holder, winner=replace(holder.winner, estimates={}, **doubts))  # type: ignore[arg-type]
         winner, binary = carried_over(precedent, key, found), None
         if winner.family != DENSE:
-            if not Look(winner.tuned_ms, winner.dense_ms).pays:
+            if not Look(winner.tuned_ms, winner.dense_ms).pays(session.problem):
                 return None
             session.dense_ms = winner.dense_ms
             try:

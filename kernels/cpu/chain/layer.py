@@ -21,7 +21,7 @@ from sparta_tune.ops.chain import Chain, Step, Stored
 from sparta_tune.torch_internals import read_address
 
 from ..batched import DTYPES
-from ..product.formats import BLOCKS, PATTERNS, SCATTERED
+from ..product.formats import ACROSS, BLOCKS, PATTERNS, SCATTERED
 from ..product.forms import BYTES, FLOATS, PAIRS, QUADS
 from ..product.kinds import KINDS, Kind, cycles
 from ..product.slices import MOST_ENTRIES
@@ -57,7 +57,7 @@ def _tiles(kind: Kind, problem: Problem, device: Cpu) -> Iterator[tuple[Config, 
     heights = (4, 3, 2) if is_cramped else (4, 3) if kind == Kind(QUADS, SCATTERED) else (4,)
     shapes = [shape for most in heights for shape in panel_shapes(problem.rows, device, most)]
     for vectors, parts in dict.fromkeys((max(kind.form.joins, v), parts) for v, parts in shapes):
-        usual = kind.members(vectors, device.registers)
+        usual = kind.members(vectors, device)
         counts = {2, 4, min(8, usual)} if kind.format.pads else {usual, max(2, 8 // vectors)}
         for members in sorted({usual} if kind.format is PATTERNS else counts):
             if kind.suits(problem.mask, vectors, device) and (members + 1) * vectors < device.registers:
@@ -83,7 +83,9 @@ class Lone(Family[Cpu]):
         if problem.dtype not in DTYPES or not outs * ins or mask.nnz > MOST_ENTRIES:
             return []
         rivals = [
-            kind for kind in KINDS if kind.precision in (None, self.precision) and kind.format is not PATTERNS
+            kind
+            for kind in KINDS
+            if kind.precision in (None, self.precision) and kind.format not in (PATTERNS, ACROSS)
         ]
         least = min(cost for kind in rivals for _, cost in _tiles(kind, problem, device))
         found: dict[Hashable, Config] = {}

@@ -40,7 +40,7 @@ class Cut:
         )
 
     def members_of(self, kind: Kind, device: Cpu) -> int:
-        return self.members or kind.members(self.vectors, device.registers)
+        return self.members or kind.members(self.vectors, device)
 
     def depth_of(self, kind: Kind, width: int) -> int:
         """A rounded piece has one scale, and is small enough to be one tile."""

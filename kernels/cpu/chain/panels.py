@@ -21,7 +21,8 @@ from sparta_tune.ops.chain import Chain, evaluate, matrix
 from sparta_tune.ops.propagation import Shrunk, shrunk
 
 from ..batched import DTYPES
-from ..product.formats import PATTERNS
+from ..product.formats import ACROSS, PATTERNS, Format
+from ..product.forms import QUADS
 from ..product.kinds import KINDS, Kind, cycles
 from ..product.slices import MOST_ENTRIES
 from .lowering import Cut
@@ -39,15 +40,15 @@ def _shrunk(problem: Problem) -> Shrunk:
 
 @functools.lru_cache(maxsize=16)
 def _fastest(
-    chain: Chain, mask: Mask, lowest: str | None, vectors: int, deep: bool, device: Cpu
+    chain: Chain, mask: Mask, lowest: str | None, vectors: int, unwanted: tuple[Format, ...], device: Cpu
 ) -> list[Kind]:
-    """For each linear step. Patterns pay only in `deep` tiles."""
+    """For each linear step."""
     found = []
     for index, own in shrunk(chain, mask).masks.items():
         allowed = _ORDER[: 1 + min(_ORDER.index(lowest), _ORDER.index(chain.steps[index].precision))]
         kinds = [kind for kind in KINDS if kind.precision in allowed and kind.suits(own, vectors, device)]
-        costs = {k: cycles(k, own, vectors, k.members(vectors, device.registers), device) for k in kinds}
-        found.append(min((k for k in kinds if deep or k.format is not PATTERNS), key=costs.__getitem__))
+        costs = {k: cycles(k, own, vectors, k.members(vectors, device), device) for k in kinds}
+        found.append(min((k for k in kinds if k.format not in unwanted), key=costs.__getitem__))
     return found
 
 
@@ -71,7 +72,9 @@ class Panels(Family[Cpu]):
         found: dict[Hashable, Config] = {}
         whole, steps = Chain.of(problem.params), _shrunk(problem).chain.steps
         for (vectors, parts), deep in itertools.product(panel_shapes(problem.rows, device), (False, True)):
-            kinds = _fastest(whole, problem.mask, self.precision, vectors, deep, device)
+            # Patterns pay only in deep tiles, and a product across only where one panel has all the rows.
+            unwanted = (PATTERNS,) * (not deep) + (ACROSS,) * (problem.rows > vectors * device.lanes)
+            kinds = _fastest(whole, problem.mask, self.precision, vectors, unwanted, device)
             if max((kind.precision for kind in kinds), key=_ORDER.index) != self.precision:
                 continue
             in_l1, numbers = min(768, device.l1 // (4 * vectors * device.lanes)), map(KINDS.index, kinds)
@@ -84,7 +87,9 @@ class Panels(Family[Cpu]):
                 found.setdefault(
                     (vectors, *kinds, *((cut.tile(s.width), cut.size(s.width)) for s in steps)), config
                 )
-        return list(found.values())
+        # With a panel each, threads would each read every weight, which a timing in the cache does not show.
+        across = [config for key, config in found.items() if Kind(QUADS, ACROSS) in key]  # type: ignore[operator]
+        return across or list(found.values())
 
     def work(self, problem: Problem, config: Config, device: Cpu) -> Work:
         return _tiling(problem, config, device).work(problem.rows)

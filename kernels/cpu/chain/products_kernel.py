@@ -4,7 +4,8 @@ import functools
 import operator
 from dataclasses import replace
 
-from ..product import kernel
+from ..product import across_kernel, kernel
+from ..product.formats import ACROSS
 from ..product.forms import BYTES, QUADS, Form
 from ..product.int8_kernel import Ends, Rounding, round_row, to_floats
 from ..product.kinds import Kind
@@ -128,6 +129,25 @@ def multiply(panel: Panel, now: Instruction, kind: Kind, members: int) -> None:
 
     weight = kernel.Sliced(values, starts, targets, let(now.indices + now["offsets"]))
     to, slices = kernel.Destination(target, height, bias), (now["first"], now["end"])
+    if kind.format is ACROSS:
+
+        def put(member: Expr, row: Expr, sums: Expr) -> None:
+            entry = let(targets[member], "entry")
+            exact = sums + zero_points.load(height + row, lanes) * kernel.word(corrections, member, lanes)
+            to.put(
+                entry,
+                [
+                    (
+                        row,
+                        to_floats(exact, kernel.word(scales, entry >> 1, lanes), row_scales.load(row, lanes)),
+                    )
+                ],
+            )
+
+        across_kernel.multiply(
+            panel.isa, kind.form, (members, height), weight, slices, source, panel.rows, put
+        )
+        return
     to = replace(to, start=start, finish=finish) if kind.form.sums == "int32" else to
     for vectors in range(1, panel.vectors + 1):
         with when(panel.used == vectors):

@@ -28,4 +28,6 @@ def _subsets(members: int) -> list[list[int]]:
 
 SCATTERED = Format("scattered", slices.by_rows, shared=False)
 BLOCKS = Format("blocks", blocks.by_blocks, shared=True, pads=True)
+ACROSS = BLOCKS._replace(name="across")
+"""Blocks so tall that their members fill vectors: see `across_kernel.py`."""
 PATTERNS = Format("patterns", patterns.by_patterns, shared=True, loops=_subsets)

@@ -108,6 +108,17 @@ class Destination:
     finish: Callable[[Expr, list[Expr]], list[Expr]] = lambda row, sums: sums
     """Makes floats of a row's sums."""
 
+    def put(self, entry: Expr, found: list[tuple[Expr, Expr]]) -> None:
+        """For one of a weight's `targets`: vectors of sums, each with its place in the row."""
+        start, lanes = let((entry >> 1) * self.pitch, "start"), lanes_of(found[0][1])
+        with when((entry & 1) == 1):
+            added = let(broadcast(self.bias[entry >> 1] if self.bias else -0.0, lanes))
+            for at, total in found:
+                self.array.store(start + at, total + added)
+        with otherwise((entry & 1) == 1):
+            for at, total in found:
+                self.array.store(start + at, total + self.array.load(start + at, lanes))
+
 
 def multiply(
     isa: InstructionSet,
@@ -164,14 +175,4 @@ def multiply(
             value, first = let(value + (end - first) * len(kept)), end
         for m in range(members):
             entry = let(weight.targets[s * members + m], "entry")
-            channel = let(entry >> 1, "channel")
-            found = list(zip(rows, to.finish(channel, sums[m]), strict=True))
-            with when((entry & 1) == 1):
-                added = let(broadcast(to.bias[channel] if to.bias else -0.0, lanes))
-                for row, total in found:
-                    to.array.store(channel * to.pitch + row, total + added)
-            with otherwise((entry & 1) == 1):
-                for row, total in found:
-                    to.array.store(
-                        channel * to.pitch + row, total + to.array.load(channel * to.pitch + row, lanes)
-                    )
+            to.put(entry, list(zip(rows, to.finish(let(entry >> 1), sums[m]), strict=True)))

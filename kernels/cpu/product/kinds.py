@@ -13,13 +13,14 @@ from sparta_tune.masks import Mask
 
 from ..batched import offsets_of, segments
 from .blocks import least_padding
-from .formats import BLOCKS, PATTERNS, SCATTERED, Format
+from .formats import ACROSS, BLOCKS, PATTERNS, SCATTERED, Format
 from .forms import BYTES, FLOATS, PAIRS, QUADS, Form
 from .int8 import round_weights
 from .slices import Slices
 
 _MOST_SPARSITY = 0.65
 """For patterns. Past it, few loads are shared."""
+_MOST_ROWS_ACROSS = 32
 _MOST_PAIRS = 0.7
 """For each kept weight. Where few weights have a neighbour, float32 does no more work."""
 
@@ -35,15 +36,19 @@ class Kind(NamedTuple):
     def precision(self) -> str | None:
         return self.form.precision
 
-    def members(self, vectors: int, registers: int) -> int:
+    def members(self, vectors: int, device: Cpu) -> int:
         """The usual number of weight rows in a register tile."""
-        most = 1 << (registers // 2 // vectors).bit_length() - 1
+        if self.format is ACROSS:
+            return device.lanes * device.registers // 8
+        most = 1 << (device.registers // 2 // vectors).bit_length() - 1
         return most if self.format.pads else 4 if self.format.shared else min(max(4, 8 // vectors), most)
 
     def suits(self, mask: Mask, vectors: int, device: Cpu) -> bool:
         """Whether it can run, and has any chance against the plainest kind."""
         if self.form.joins not in (1, vectors) or not device.isa.has(*self.form.instructions):
             return False
+        if self.format is ACROSS:
+            return mask.nnz > 0 and vectors * device.lanes <= _MOST_ROWS_ACROSS
         if self.format is PATTERNS:
             return (
                 1 < vectors <= device.registers // 5 and 0 < mask.sparsity <= _MOST_SPARSITY and mask.nnz > 0
@@ -76,6 +81,7 @@ KINDS = [
     Kind(FLOATS, PATTERNS),
     Kind(PAIRS, SCATTERED),
     Kind(BYTES, BLOCKS),
+    Kind(QUADS, ACROSS),
 ]
 """Stored configs name them by position."""
 
@@ -87,6 +93,8 @@ def cycles(kind: Kind, mask: Mask, vectors: int, members: int, device: Cpu) -> f
     arithmetic = vectors * (min(device.isa[form.instructions[0]].cycles, 1.5) if form.instructions else 0.5)
     if form.joins > 1:
         return (steps + mask.shape[0]) * (arithmetic + 2.2 / sharing)
+    if kind.format is ACROSS:  # Its panels are three quarters full, on average.
+        return 0.75 * (steps * arithmetic + 4 * vectors * mask.shape[0])
     if kind.format.pads:
         return 1.05 * steps * max(arithmetic, (vectors / sharing + 1) / 2)
     return 1.3 * steps * max(arithmetic, (vectors / sharing + 1) / 2)

@@ -120,7 +120,7 @@ def _is_open(mask: Tensor) -> Tensor:
 
 
 def _plain(mask: Tensor, fill: float | None, like: Tensor) -> Tensor:
-    """Boolean or additive, with four axes. Those along which nothing changes have size 1, but for the keys'."""
+    """Boolean or additive, with four axes. One along which nothing changes has size 1, but for the last."""
     mask = mask[(None,) * (4 - mask.dim())]
     mask = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
     if mask.is_cpu and mask.shape[2] > 1 and torch.equal(mask, mask[:, :, :1].expand_as(mask)):

@@ -142,4 +142,4 @@ def _region(value: Value) -> PackedAttention:
 def attentions(graph: Graph) -> Iterator[Match]:
     for node in list(graph.nodes):
         if isinstance(node.target, AttentionCall):
-            yield Match(node.target.region, [node], node.args, [], [node])  # type: ignore[arg-type]
+            yield Match(node.target.region, [node], node.args, [], [node])

@@ -26,6 +26,8 @@ from sparta_tune.runtime.tensors import has_memory, is_capturing
 from sparta_tune.runtime.validity import Watcher
 from sparta_tune.torch_internals import may_autocast
 
+_LEAST_LEAD = 0.8
+"""One region that runs unfused costs all the others their plan."""
 _WIDENINGS = "expand", "expand_as", "float", "double", "contiguous"
 
 
@@ -77,6 +79,8 @@ class Tower:
         self.is_smaller = bool(checked)
         """Whether it has less to multiply than the original, with kernels or without."""
         self.regions = replace_matches(lean.graph, [attentions, partial(chains, is_packed=True)], regions)
+        for region in self.regions:
+            region.slot.least_lead = _LEAST_LEAD
         self.slots = [layer.slot for layer in map(layer_of, nodes) if layer]
         self.runs = join_runs(lean.graph)
         self._lean = GraphModule(nn.Module(), lean.graph).forward

@@ -157,7 +157,7 @@ def _race(fusion: Fusion, cache: Cache) -> None:
         if search.UNFUSED not in outcome.winner.rivals:
             if (alike := (call.kind, outcome.winner.family)) not in results:
                 results[alike] = search.profile(call, examples[call.kind], outcome.winner)
-            winner = search.raced(outcome.winner, task.problem.rows, results[alike])
+            winner = search.raced(outcome.winner, task.problem.rows, results[alike], task.slot.least_lead)
             fusion.outcomes[task] = replace(
                 outcome, winner=winner, binary=outcome.binary if winner.binary else None
             )

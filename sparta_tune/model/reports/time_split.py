@@ -2,18 +2,17 @@
 
 import contextlib
 import functools
-from collections import Counter
+from collections import defaultdict
 from typing import Any
 
 from torch import nn
-from torch.autograd.profiler import profile, record_function
+from torch.autograd.profiler import record_function
 
 from sparta_tune.graph.capture import captures
 from sparta_tune.model.binding.survey import Survey
 from sparta_tune.model.layers.discovery import kind_of
-from sparta_tune.model.reports.latest import last_call
 from sparta_tune.runtime.dispatch import Kernel
-from sparta_tune.torch_internals import is_profiling, profiled_events
+from sparta_tune.torch_internals import is_profiling, profiling
 
 KERNELS, DENSE_LAYERS, THE_REST = "kernels", "dense layers", "everything else"
 _LEAST_SHARE = 0.01
@@ -38,11 +37,12 @@ def time_split(survey: Survey) -> dict[str, float]:
         if kernels == spent[KERNELS] and not entered:
             spent[DENSE_LAYERS] += clock() - start
 
-    if captures(survey.model):
+    for _ in range(2 * bool(captures(survey.model))):
         survey.sample.run()  # which makes its plans
+    runs = [run for capture in captures(survey.model) for trace in capture.traces for run in trace.runs]
     with contextlib.ExitStack() as stack:
         kernel: Any
-        for kernel in (*_kernels(survey), *(plan.runner for plan in last_call(survey.model).plans)):
+        for kernel in (*_kernels(survey), *(plan.runner for run in runs for plan in run.plans)):
             stack.callback(setattr, kernel, "run", kernel.run)
             kernel.run = functools.partial(timed, kernel.run)
         for layer in () if captures(survey.model) else _layers(survey):  # a hook would undo fusion
@@ -65,21 +65,24 @@ def in_torch(survey: Survey) -> dict[str, float]:
         or is_profiling()
     ):
         return {}
-    spent: Counter[str] = Counter()
+    spent: dict[str, float] = defaultdict(float)
     survey.sample.run()
     whole, forwards = survey.sample.seconds, {capture.module for capture in captures(survey.model)}
-    with contextlib.ExitStack() as stack, profile() as profiler:
+    with contextlib.ExitStack() as stack, profiling() as events:
         for module in forwards:  # which leaves out the copies that a run of the sample makes
             stack.enter_context(module.register_forward_pre_hook(lambda *_: _mark("start")))
             stack.enter_context(module.register_forward_hook(lambda *_: _mark("stop")))
         survey.sample.run()
-    depth, end = 0, 0
-    for name, start, length in sorted(profiled_events(profiler), key=lambda event: event[1]):
+    depth, end = 0, 0.0
+    for name, start, length in sorted(events, key=lambda event: event[1]):
         depth += {"start": 1, "stop": -1}.get(name, 0)
         if depth and start >= end and name.startswith("aten::"):
             spent[name.removeprefix("aten::")] += length
             end = start + length
-    shares = {name: min(1.0, length / 1e9 / whole) for name, length in spent.most_common()}
+    shares = {
+        name: min(1.0, length / 1e6 / whole)
+        for name, length in sorted(spent.items(), key=lambda one: -one[1])
+    }
     return {name: share for name, share in shares.items() if share >= _LEAST_SHARE}
 
 

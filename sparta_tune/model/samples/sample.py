@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sparta_tune.graph.capture import captures
 from sparta_tune.model.samples.random_states import RandomStates
 from sparta_tune.model.samples.snapshot import Snapshot
 from sparta_tune.runtime.tensors import has_memory
@@ -20,6 +21,8 @@ from sparta_tune.torch_internals import map_tensors
 
 _COPIED_PARAMETERS = 16 << 20
 """Bytes. A write to any other parameter is seen, but cannot be undone."""
+_PLANNING_SHOWS = 1.0
+"""Seconds. After a change, a fused model's first run makes its plans again."""
 _SHORT_SECONDS = 0.005
 _PIPELINE = (
     "for a pipeline, pass its model and a function that runs it: tune(pipe.model, lambda _: pipe(texts))"
@@ -162,6 +165,8 @@ class Sample:
     def time(self) -> float:
         """Seconds for a run. A short one is repeated, as the first after a change finds the caches cold."""
         self.run()
+        if self.seconds < _PLANNING_SHOWS and captures(self.model):
+            self.run()
         if self.seconds > _SHORT_SECONDS:
             return self.seconds
         return statistics.median((self.run(), self.seconds)[1] for _ in range(3))
