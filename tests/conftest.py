@@ -62,6 +62,6 @@ def winners_stay_bound(monkeypatch):
 @pytest.fixture
 def kernels_win(monkeypatch):
     """So do the best candidate of a search, and each fused region."""
-    monkeypatch.setattr("sparta_tune.tuning.playoff.Look.pays", True)
+    monkeypatch.setattr("sparta_tune.tuning.playoff.Look.pays", lambda *_: True)
     for module in ("graph.search", "model.fusion.fusing"):
         monkeypatch.setattr(f"sparta_tune.{module}.race", fixed_race(1.0, 2.0))

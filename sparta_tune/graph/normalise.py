@@ -33,6 +33,7 @@ from sparta_tune.graph.scores import fold_scale, join_masks
 from sparta_tune.ops.chain import ACTIVATIONS, activation, norm
 from sparta_tune.runtime import library
 from sparta_tune.runtime.layer import Layer
+from sparta_tune.torch_internals import is_same_size
 
 _SMOOTH = {"add", "sub", "mul", "div", "truediv", "neg", "pow", "square", "exp", "tanh", "erf", "sigmoid"}
 _FRESH = {
@@ -62,6 +63,7 @@ def drop_unused(graph: Graph) -> None:
 
 
 def normalise(graph: Graph) -> None:
+    _state_shapes(graph)
     drop_unused(graph)
     for rule in (
         _layer,
@@ -83,6 +85,29 @@ def normalise(graph: Graph) -> None:
             _arithmetic(node)
             _activation(node)
     join_masks(graph)
+
+
+def _state_shapes(graph: Graph) -> None:
+    """Asking for a tensor's shape would count as reading all of it, where the graph's own sizes tell."""
+    symbols = [node for node in graph.find_nodes(op="placeholder") if isinstance(example(node), torch.SymInt)]
+
+    def stated(size: Any) -> Any:
+        return (
+            size
+            if isinstance(size, int)
+            else next((s for s in symbols if is_same_size(example(s), size)), None)
+        )
+
+    for node in list(graph.nodes):
+        is_shape = isinstance(example(node), torch.Size) and name_of(node) in ("size", "getattr")
+        is_like = name_of(node) == "expand_as" and len(node.args) == 2
+        if is_shape or is_like:
+            shape = list(map(stated, example(node).shape if is_like else example(node)))
+            if None not in shape:
+                node.target, node.args = (
+                    ("expand", (node.args[0], *shape)) if is_like else (torch.Size, (shape,))
+                )
+                node.op = "call_method" if is_like else "call_function"
 
 
 def _become(node: Node, target: Callable[..., Any], *args: Any) -> None:

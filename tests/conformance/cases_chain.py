@@ -29,6 +29,16 @@ def block(mask, activation, precision, bias=True):
     return Chain(tuple(steps), (9, 10)), stacked([mask, *others])
 
 
+def turned(dim, heads):
+    """A dense layer whose heads are rotated."""
+    steps = [Step("input", width) for width in (45, dim, dim)]
+    steps += [
+        Step("linear", dim * heads, (0,), True, True, precision="int8"),
+        Step("rotary", dim * heads, (3, 1, 2)),
+    ]
+    return Chain(tuple(steps), (4,)), Mask(np.ones((dim * heads, 45), bool))
+
+
 def problems(dtype):
     rows, activations = itertools.cycle([67, 131, 3, 200, 30]), itertools.cycle(ACTIVATIONS)
     found = []
@@ -37,4 +47,7 @@ def problems(dtype):
             mask, next(activations), "bfloat16" if number % 3 == 0 else "int8", number % 2 == 0
         )
         found.append(Problem("chain", whole, dtype, next(rows), chain.params, precision="int8"))
+    for dim, heads, count in [(12, 5, 3), (64, 7, 21), (2, 1, 70)]:
+        chain, mask = turned(dim, heads)
+        found.append(Problem("chain", mask, dtype, count, chain.params, precision="int8"))
     return found

@@ -164,7 +164,7 @@ def test_tuned_modules(device, scenario):
 @pytest.fixture
 def tuned(device, monkeypatch):
     """`tuned(given)` is a layer whose kernels are bound however slow they are, and its input."""
-    monkeypatch.setattr(playoff.Look, "pays", True)
+    monkeypatch.setattr(playoff.Look, "pays", lambda *_: True)
 
     def make(given=False):
         layer, keep = scenarios.pruned_linear(device.torch_device, 512)

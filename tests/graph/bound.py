@@ -19,16 +19,16 @@ def _binary(source):
     return open_device("cpu").compile(source)
 
 
-def fuse(model, op, *inputs, **options):
-    """Returns the regions."""
+def fuse(model, op, *inputs, has_towers=False, skip_padding=False, **options):
+    """Returns the regions. With no `op`, they are those of every primitive."""
     sparta_tune.tune(model, inputs, time_budget=0, **options)
-    Capture(model, "", True, Scope(has_towers=False)).attach()
+    Capture(model, "", True, Scope(has_towers, skip_padding)).attach()
     with search.recording() as calls, torch.no_grad():
         model(*inputs)
-    device, calls = open_device("cpu"), [call for call in calls if call.problem.op == op]
-    family = next(f for f in families(op, "cpu").values() if f.layout_version and not f.precision)
+    device, calls = open_device("cpu"), [call for call in calls if op in (None, call.problem.op)]
     for call in calls:
         problem = call.problem
+        family = next(f for f in families(problem.op, "cpu").values() if f.layout_version and not f.precision)
         config = next(iter(family.configs(problem, device)))
         source = family.source(problem, config, device)
         winner = Winner(

@@ -213,3 +213,27 @@ def test_a_mask_is_refused_where_a_parent_reads_a_computed_weight(tool):
     with pytest.raises(ValueError, match="would bypass the mask"):
         tuned(model, x, masks={"read": mask})
     tuned(model, x, masks={"called": mask})
+
+
+class WrittenOut(nn.Linear):
+    def forward(self, input):
+        product = input @ self.weight.T
+        return product if self.bias is None else product + self.bias
+
+
+class NoBias(nn.Linear):
+    def forward(self, input):
+        return input @ self.weight.T
+
+
+class Doubled(nn.Linear):
+    def forward(self, input):
+        return nn.functional.linear(input, self.weight, self.bias) * 2
+
+
+@pytest.mark.parametrize("kind", [WrittenOut, NoBias, Doubled])
+def test_a_subclass_is_tuned_only_if_its_forward_is_the_plain_product(kind):
+    layer, x = pruned(kind(24, 40)), torch.randn(9, 24)
+    expected = layer(x)
+    assert (tuned(layer, x).layers[0].kernel != "dense") == (kind is WrittenOut)
+    close(layer(x), expected)

@@ -29,7 +29,7 @@ def snapshot(model):
 
 @pytest.mark.parametrize("pays", [True, False])
 def test_a_real_search_binds_a_winner_that_the_next_call_finds_cached(pays, monkeypatch):
-    monkeypatch.setattr("sparta_tune.tuning.playoff.Look.pays", pays)
+    monkeypatch.setattr("sparta_tune.tuning.playoff.Look.pays", lambda *_: pays)
     model, twin = with_twin(pruned(nn.Linear(64, 48), 0.9))
     x = torch.randn(8, 64)
     expected, first = twin(x), sparta_tune.tune(model, x, max_trials=1, algo="grid")
