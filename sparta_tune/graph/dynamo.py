@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import gc
 import inspect
 import types
 from collections import OrderedDict
@@ -50,9 +51,11 @@ class Traced:
             "skip_tensor_guards_with_matching_dict_tags": False,
             "use_numpy_random_stream": True,
         }
-        settings |= {"record_runtime_overhead": False} if hasattr(config, "record_runtime_overhead") else {}
+        newer = "record_runtime_overhead", "use_lamba_guard_for_object_aliasing"
+        settings |= {name: False for name in newer if hasattr(config, name)}
         with (
             convert_frame.compile_lock,
+            _without_collecting(),
             # Its wrapper would rewind the random numbers that other threads draw meanwhile.
             mock.patch.object(convert_frame, "trace_frame", inspect.unwrap(convert_frame.trace_frame)),
             torch._C._PreserveDispatchKeyGuard(),
@@ -102,6 +105,18 @@ class Traced:
         self._scope[self._name] = graph
         del self.graph, self.inputs, self.read
         return types.FunctionType(self._bytecode, self._scope)
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """A trace makes millions of objects, and looking for cycles among them takes a quarter of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _entry(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
