@@ -13,6 +13,7 @@ import torch
 
 Read = tuple[Any, str]
 """An object, and the attribute that is read of it. With no name, its class or its items are."""
+_IMMUTABLE = int | float | str | types.CodeType | torch.dtype | torch.layout | None
 _OF_VALUES = "CONSTANT_MATCH", "EQUALS_MATCH"
 _OF_OBJECTS = {
     *(f"{kind}_MATCH" for kind in ("TYPE", "ID", "CLASS", "MODULE", "BUILTIN", "TENSOR")),
@@ -25,6 +26,7 @@ _OF_ITEMS = [
     "DICT_NOT_CONTAINS",
     "DICT_KEYS_MATCH",
 ]
+_ATTRIBUTES = {"ClosureSource": "__closure__", "TypeMROSource": "__mro__"}
 _OF_ATTRIBUTES = {"NOT_PRESENT_IN_GENERIC_DICT": "__dict__", "CLOSURE_MATCH": "__code__"}
 
 
@@ -135,9 +137,11 @@ class _Reader:
         kind = guard.create_fn_name()
         other = [guard.create_fn.keywords["source_b"]] if kind == "DUPLICATE_INPUT" else []
         for value in map(self._follow, [guard.originating_source, *other]):
-            is_plain = kind in _OF_VALUES and isinstance(value, int | float | str | types.CodeType | None)
+            is_plain = kind in _OF_VALUES and isinstance(value, _IMMUTABLE)
             if is_plain or kind in _OF_OBJECTS or (kind in _OF_ITEMS and _is_container(value)):
                 self.reads.append((value, ""))
+            elif kind == "HASATTR":
+                self.reads.append((value, guard.create_fn.keywords["attr"]))
             else:
                 self.reads.append((value, _OF_ATTRIBUTES[kind]))
 
@@ -154,10 +158,12 @@ class _Reader:
     @staticmethod
     def _step(source: Any, owner: Any) -> Iterator[Read]:
         kind = type(source).__name__
-        if name := getattr(source, "member", "__closure__" * (kind == "ClosureSource")):
+        if name := getattr(source, "member", _ATTRIBUTES.get(kind)):
             if getattr(owner, name) is not getattr(owner, name):
                 raise KeyError(source)
             yield owner, name
+        elif kind == "TypeDictSource":
+            yield owner, "__dict__"
         elif kind == "DefaultsSource":
             yield from [(owner, source.field), (getattr(owner, source.field), "")]
         elif kind in ("GetItemSource", "DictGetItemSource"):

@@ -31,15 +31,23 @@ class Footprint:
     def __init__(self, reads: Iterable[Read]) -> None:
         things: dict[int, Any] = {}
         attributes: dict[tuple[int, str], Any] = {}
+        classes: set[type] = set()
         for thing, name in reads:
             things[id(thing)] = thing
-            if name == "__dict__" or (_is_slow_to_ask(thing) and name in vars(thing)):
+            if (isinstance(thing, type) and name == "__dict__") or _has_own_lookup(thing):
+                classes.add(thing if isinstance(thing, type) else type(thing))
+            if isinstance(thing, type) and name == "__dict__":
+                continue
+            # Other objects' dicts may change with each call, and so are not watched whole.
+            if (
+                name == "__dict__"
+                or _has_own_lookup(thing)
+                or (isinstance(thing, nn.Module) and name in vars(thing))
+            ):
                 things[id(vars(thing))], name = vars(thing), "__dict__"
             if name and not (isinstance(thing, MethodType) and name in ("__self__", "__func__")):
                 attributes[id(thing), name] = thing
-        # What a class's own `__getattribute__` gives may depend on any attribute of the class.
-        kinds = {type(thing) for thing in things.values() if _has_own_lookup(thing)}
-        things |= {id(own): own for own in _class_dicts(kinds)}
+        things |= {id(own): own for own in _class_dicts(classes)}
         dicts, self._lists = (
             [thing for thing in things.values() if isinstance(thing, kind)] for kind in (dict, list)
         )
@@ -66,13 +74,9 @@ class Footprint:
         return chain(map(type, self._instances), found, *self._lists)
 
 
-def _is_slow_to_ask(thing: Any) -> bool:
-    """Other objects' dicts may change with each call, and so are not watched whole."""
-    return isinstance(thing, nn.Module) or _has_own_lookup(thing)
-
-
 def _has_own_lookup(thing: Any) -> bool:
-    return isinstance(type(thing).__getattribute__, FunctionType)
+    """Such a lookup is slow, so what it reads is watched in its place: the object's dict, and its class's."""
+    return isinstance(type(thing).__getattribute__, FunctionType) and not isinstance(thing, type)
 
 
 def _class_dicts(classes: Iterable[type]) -> list[dict[str, Any]]:

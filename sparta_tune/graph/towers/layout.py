@@ -69,6 +69,11 @@ class Layout:
             for operand in self._operands(sight, plain.get((sight.mask, sight.fill)), at)  # type: ignore[arg-type]
         ]
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether there is no padding."""
+        return self._index is None and not any(mask.dim() for mask in self.operands[1::2])
+
     def pack(self, x: Tensor) -> Tensor:
         """From `(batch, length, width)`, where the batch may be broadcast."""
         if self._index is None:

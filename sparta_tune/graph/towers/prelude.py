@@ -1,7 +1,7 @@
 """What a tower needs before its first kernel: the layout, and the inputs that do not depend on the text.
 
 For a short sentence, torch takes longer over masks and positions than the kernels take over a block. So those
-of a few tokens are kept, by the values of the attention mask.
+that are likely to come again are kept, by the values of the attention mask: few tokens, or no padding.
 """
 
 import ctypes
@@ -17,8 +17,8 @@ from sparta_tune.graph.towers.lean import Lean
 from sparta_tune.runtime.validity import Watcher
 from sparta_tune.torch_internals import read_address
 
-_FEW_TOKENS, _MOST_TOKENS = 128, 4096
-"""In a call that is kept, and in all of those."""
+_FEW_TOKENS, _MOST_TOKENS = 128, 8192
+"""In a call with padding that is kept, and in all the calls that are."""
 
 
 class Closure(NamedTuple):
@@ -65,15 +65,17 @@ class Prelude:
 
     def __call__(self, like: Tensor, arguments: Sequence[Any]) -> tuple[Layout, list[Tensor]]:
         tokens = like.shape[0] * like.shape[1]
-        if tokens > _FEW_TOKENS or not (self._has_key and like.is_cpu):
+        if tokens > _MOST_TOKENS or not (self._has_key and like.is_cpu):
             return self._make(like, arguments)
         (seen, known), token = self._known, self._watcher.look(*arguments[self._varying :])
         if token is not seen or self._tokens > _MOST_TOKENS:
             self._known, self._tokens = (token, known := {}), 0
         key = like.shape, *map(_key, arguments[: self._varying])
-        if key not in known:
-            known[key], self._tokens = self._make(like, arguments), self._tokens + tokens
-        return known[key]
+        if (found := known.get(key)) is None:
+            found = self._make(like, arguments)
+            if tokens <= _FEW_TOKENS or found[0].is_whole:
+                known[key], self._tokens = found, self._tokens + tokens
+        return found
 
     def forget(self) -> None:
         self._watcher = Watcher()
