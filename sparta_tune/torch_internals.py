@@ -1,8 +1,10 @@
 """The private names of torch that the package uses. Where one is missing, its feature is off."""
 
 import contextlib
+import copy
 import functools
 import warnings
+from collections import UserDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -200,16 +202,27 @@ def nested_like(x: Tensor, rows: Tensor) -> Tensor:
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
-    """A copy of nested containers, Hugging Face's outputs among them, with `function` of each tensor."""
+    """A copy of nested containers, Hugging Face's among them, with `function` of each tensor."""
     from torch.utils._pytree import tree_map_only
 
-    return tree_map_only(Tensor, function, tree)
+    def mapped(thing: Any) -> Any:
+        if isinstance(thing, Tensor):
+            return function(thing)
+        own = copy.copy(thing)
+        own.data = map_tensors(function, thing.data)
+        return own
+
+    return tree_map_only((Tensor, UserDict), mapped, tree)
 
 
 def leaves(tree: Any) -> list[Any]:
     from torch.utils._pytree import tree_leaves
 
-    return tree_leaves(tree)
+    return [
+        leaf
+        for one in tree_leaves(tree)
+        for leaf in (leaves(one.data) if isinstance(one, UserDict) else [one])
+    ]
 
 
 assert_async: Callable[[Tensor, str], Any] = _find("_assert_async", _never)

@@ -22,14 +22,16 @@ class Gradients:
     So a gradient with respect to any output, such as a hidden state, is the whole of it.
     """
 
-    def __init__(self, results: Sequence[Node], sources: Sequence[Node]) -> None:
+    def __init__(self, results: Sequence[Node], sources: Sequence[Node], are_whole: bool = True) -> None:
+        """Unless the results `are_whole`, none can stand in a backward pass for the value of its node."""
         values = [*sources, *results]
+        stops = values if are_whole else sources
         groups: dict[frozenset[Node], list[Node]] = defaultdict(list)
         for output in sorted(results):
-            groups[frozenset(_behind([output], values)[1]).intersection(results)].append(output)
+            groups[frozenset(_behind([output], stops)[1]).intersection(results)].append(output)
         self._parts = []
         for outputs in groups.values():
-            nodes, read = _behind(outputs, values)
+            nodes, read = _behind(outputs, stops)
             places = [values.index(node) for node in read], [values.index(node) for node in outputs]
             self._parts.append((as_function(nodes, read, outputs, training=True), *places))
 

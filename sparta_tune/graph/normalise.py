@@ -157,6 +157,8 @@ def _identity(node: Node) -> None:
         assert isinstance(source, Node)
         node.replace_all_uses_with(source)
         node.graph.erase_node(node)
+    elif name == "type_as" and example(source).device == example(node).device:  # which reads no value
+        node.op, node.target, node.args, node.kwargs = "call_method", "to", (source, example(node).dtype), {}
 
 
 def _chunk(node: Node) -> None:

@@ -106,14 +106,16 @@ class Roots:
             run()
         return list(found)
 
-    def attach(self, module: nn.Module) -> None:
+    def attach(self, module: nn.Module, is_outermost: bool = True) -> None:
+        """What an inner module returns is read by code that no graph shows, so its padding is computed."""
         if module not in self._names or any(capture.module is module for capture in self.captures):
             return
         if type(module).forward is nn.Module.forward:  # a container
             for child in module.children():
-                self.attach(child)
+                self.attach(child, is_outermost)
             return
-        capture = Capture(module, self._names[module], self._is_for_inference, self._scope)
+        scope = self._scope if is_outermost else self._scope._replace(skip_padding=False)
+        capture = Capture(module, self._names[module], self._is_for_inference, scope)
         if module in self._earlier:
             capture.regions = dict(self._earlier[module].regions)
             for region in capture.regions.values():
@@ -125,7 +127,7 @@ class Roots:
     def descend(self, capture: Capture, why: str) -> None:
         self.failures.setdefault(capture.name, why)
         for child in capture.module.children():
-            self.attach(child)
+            self.attach(child, is_outermost=False)
 
 
 def profile(call: Call, inputs: Sequence[Any], winner: Winner) -> list[list[float]]:

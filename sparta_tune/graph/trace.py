@@ -1,7 +1,9 @@
 """One trace of a call: the function that stands in for it, and what must hold for a later call to use it."""
 
 import contextlib
+import copy
 import time
+from collections import UserDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -58,7 +60,12 @@ class Trace:
         if _writes_its_inputs(graph):  # a call that fails halfway could then not be made again
             raise Untraceable("it writes to an argument, a buffer or a parameter")
         normalise(graph)
-        self.towers = build_towers(graph, weights, regions, scope.skip_padding) if scope.has_towers else []
+        try:
+            self.towers = (
+                build_towers(graph, weights, regions, scope.skip_padding) if scope.has_towers else []
+            )
+        except Exception as error:
+            raise Untraceable(f"its graph could not be rewritten ({error!r})") from error
         self.regions = replace_matches(graph, patterns(), regions)
         self.regions += [region for tower in self.towers for region in tower.regions]
         self.grad_modes = {torch.is_grad_enabled()}
@@ -116,6 +123,10 @@ def likeness(thing: Any, made: dict[int, Tensor]) -> Any:
         return kind([likeness(part, made) for part in thing])
     if kind is dict:
         return {name: likeness(part, made) for name, part in thing.items()}
+    if isinstance(thing, UserDict):  # such as a tokenizer's output
+        own = copy.copy(thing)
+        own.data = likeness(thing.data, made)
+        return own
     if not isinstance(thing, Tensor):
         return thing
     if not is_ordinary(thing):

@@ -2,6 +2,7 @@
 
 import copy
 import tempfile
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.nn.functional import gelu, linear, scaled_dot_product_attention
 
 import sparta_tune
 from sparta_tune import Mask
+from tests.graph.text_models import text_model, with_dead_parts
 
 DTYPE = torch.float16
 
@@ -140,4 +142,16 @@ def int8_llama(device, **options):
     return bitmap_llama(device, "int8", **options)
 
 
-MODELS = [in_bfloat16, fused, bitmap_llama, int8_llama]
+def dead_heads(device, **options):
+    model = with_dead_parts(text_model("bert", sparsity=0)).to(device)
+    inputs = {"input_ids": torch.randint(3, 99, (3, 9), device=device)}
+    inputs["attention_mask"] = (inputs["input_ids"] > 20).long()
+    with torch.no_grad(), mock.patch("sparta_tune.model.fusion.fusing._SLOWER", torch.inf):
+        expected = model(**inputs).logits
+        report = sparta_tune.tune(model, inputs, fuse=True, **options)
+        torch.testing.assert_close(model(**inputs).logits, expected, rtol=1e-2, atol=1e-2)
+    assert model.forward.last.towers[0].is_smaller
+    return report
+
+
+MODELS = [in_bfloat16, fused, dead_heads, bitmap_llama, int8_llama]

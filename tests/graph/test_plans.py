@@ -27,6 +27,12 @@ assert "tvm" not in sys.modules
 """
 
 
+@pytest.fixture(autouse=True)
+def no_towers(monkeypatch):
+    """So that the model's own views lie between the regions."""
+    monkeypatch.setattr("sparta_tune.graph.trace.build_towers", lambda *_: [])
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()

@@ -8,12 +8,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from transformers import BatchEncoding
 
 import sparta_tune
 from sparta_tune.backends import Unavailable
 from tests.graph.bound import fuse, run_fused
 from tests.graph.text_models import BUILDERS, MaskedMean, text_model, with_dead_parts
-from tests.model.winners import close, seed
+from tests.model.winners import close, pruned, seed
 
 IDS = torch.randint(3, 99, (6, 21), generator=torch.Generator().manual_seed(0))
 MASK = torch.ones_like(IDS)
@@ -217,3 +218,113 @@ def test_clips_text_features_are_fused():
     close(sample(model), expected, 1e-4)
     regions = sparta_tune.last_call(model).regions
     assert sum(name.startswith("attention") for name in regions) == 2 and "unfused" not in regions.values()
+
+
+class Pooled(MaskedMean):
+    def __init__(self, pool):
+        super().__init__(text_model("encoder"))
+        self.pool = pool
+
+    def forward(self, **inputs):
+        found = self.encoder(**inputs)
+        return self.pool(found[0], inputs["attention_mask"][..., None]) + found[1]
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        lambda x, mask: (x * mask.type_as(x)).sum(1),
+        lambda x, mask: x.masked_fill(mask == 0, -9).amax(1),
+        lambda x, mask: torch.where(mask.bool(), x, 0).sum(1) + x[..., 0, :],
+    ],
+)
+def test_ways_to_pool_skip_padding_and_keep_their_gradients(pool):
+    model, twin = fused(Pooled(pool))
+    assert steps(model, "panels", IDS[:3], MASK[:3])[0]["rows"] == MASK[:3].sum() + 1
+    found, expected = (one(IDS[:3], MASK[:3])[0] for one in (model, twin))
+    (found.sin().sum() + expected.sin().sum()).backward()
+    close(found, expected, 1e-4)
+    pooler, expected_pooler = (one.model.encoder.pooler.dense for one in (model, twin))
+    close(pooler.weight.grad * (pooler.weight != 0), expected_pooler.weight.grad * (pooler.weight != 0), 1e-4)
+
+
+class Squashing(nn.Module):
+    """A step that no chain takes lies between its blocks."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(24, 24) for _ in range(8))
+
+    def forward(self, x, mask):
+        for block in (self.layers[:4], self.layers[4:]):
+            q, k, v = (layer(x).unflatten(-1, (2, 12)).transpose(1, 2) for layer in block[:3])
+            heads = nn.functional.scaled_dot_product_attention(q, k, v, mask)
+            x = (x + block[3](heads.transpose(1, 2).flatten(2))).tanh()
+        return x
+
+
+@torch.no_grad()
+def test_two_towers_and_a_mask_that_the_caller_writes_again():
+    model, x, mask = pruned(Squashing()).eval(), torch.randn(2, 7, 24), torch.rand(2, 1, 7, 7) < 0.6
+    twin, reused = copy.deepcopy(model), mask.clone()
+    fuse(model, None, x, reused, has_towers=True)
+    assert len(steps(model, "packed", x, reused)) == len(model.forward.last.towers) == 2
+    reused.logical_not_()
+    for one in (mask, reused):
+        close(model(x, one), twin(x, one))
+
+
+@torch.no_grad()
+def test_with_no_attention_left_skip_padding_keeps_the_real_tokens():
+    dense = text_model("encoder")
+    for block in dense.encoder.layer:
+        block.attention.output.dense.weight.zero_()
+    model, twin = fused(dense, skip_padding=True)
+    close(*(one(IDS, MASK)[0] * MASK[..., None] for one in (model, twin)))
+
+
+@torch.no_grad()
+def test_a_call_that_fills_a_cache_has_regions_of_its_own():
+    model = text_model("llama")
+    expected = model(IDS).logits
+    fuse(model, None, IDS, has_towers=True)
+    close(model(IDS, use_cache=True).logits, expected, 1e-4)
+    assert not sparta_tune.last_call(model).notes
+
+
+@pytest.mark.usefixtures("kernels_win")
+@torch.no_grad()
+def test_skip_padding_stops_where_the_graph_breaks():
+    class Checking(MaskedMean):
+        def forward(self, ids, mask):
+            assert int(mask.sum())
+            return self.encoder(ids, mask)[0].mean(1)
+
+    model, sample = Checking(text_model("encoder")).eval(), (IDS, torch.ones_like(MASK))
+    expected = model(IDS, MASK)
+    seed(model, sample)
+    sparta_tune.tune(model, sample, fuse=True, skip_padding=True, max_trials=1)
+    close(model(IDS, MASK), expected, 1e-4)
+    assert sparta_tune.last_call(model).plans
+
+
+@pytest.mark.usefixtures("kernels_win")
+@torch.no_grad()
+def test_a_model_that_fills_in_a_tokenizers_output_is_traced_whole_and_ahead():
+    class Features(MaskedMean):
+        def forward(self, features):
+            features["embedding"] = super().forward(**features)
+            return features
+
+    def features(rows):
+        return BatchEncoding({"input_ids": IDS[:rows], "attention_mask": MASK[:rows]})
+
+    model = Features(text_model("encoder")).eval()
+    expected = model(features(3))["embedding"]
+    seed(model, sample := lambda m: m(features(3))["embedding"])
+    sparta_tune.tune(model, sample, fuse=True, max_trials=1)
+    traces = list(model.forward.traces)
+    with torch.inference_mode():
+        assert steps(model, "panels", features(1))[0]["rows"] == MASK[0].sum()
+        close(model(features(1))["embedding"], expected[:1], 1e-4)
+    assert model.forward.traces == traces

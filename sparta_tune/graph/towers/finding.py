@@ -96,13 +96,12 @@ class Draft:
 
 def drafts(graph: Graph) -> Iterator[tuple[Draft, list[Node]]]:
     """Each with the stretch of nodes that it lies in, which write nothing and so may be reordered."""
-    blocks = {block.last: block for node in graph.nodes if (block := block_at(node))}
     writes = [node for node in graph.nodes if written_by(node)]
-    for stretch in _stretches(graph) if blocks else ():
-        if any(node in blocks for node in stretch):
+    for stretch in _stretches(graph):
+        if any(map(block_at, stretch)):
             drop_unread(stretch)
-            stretch = [node for node in stretch if not node._erased]
-        while any(node in blocks for node in stretch):
+        # Each tower changes the graph, and with it the next one's blocks.
+        while blocks := _blocks(stretch := [node for node in stretch if not node._erased]):
             may_pick = not any(write > stretch[0] for write in writes)  # a pick is a view no longer
             draft, end = _scan(stretch, blocks, may_pick)
             if end < len(stretch):
@@ -110,6 +109,11 @@ def drafts(graph: Graph) -> Iterator[tuple[Draft, list[Node]]]:
             if draft and _is_whole(draft):
                 yield draft, stretch[:end]
             stretch = stretch[end + 1 :]
+
+
+def _blocks(stretch: list[Node]) -> dict[Node, Block]:
+    found = [block for node in stretch if (block := block_at(node))]
+    return {block.last: block for block in found if block.nodes.issubset(stretch)}
 
 
 def _stretches(graph: Graph) -> list[list[Node]]:
@@ -211,6 +215,8 @@ def _pick(draft: Draft, node: Node) -> Value | None:
     index: Any = (
         node.args[1] if name_of(node) == "getitem" else (slice(None), node.args[2]) * (node.args[1] == 1)
     )
+    if isinstance(index, tuple) and len(index) == 3 and index[0] is ...:
+        index = slice(None), *index[1:]
     if not isinstance(index, tuple) or len(index) < 2 or index[2:] not in ((), (slice(None),), (...,)):
         return None
     (items, position), batch = index[:2], example(draft.like).shape[0]

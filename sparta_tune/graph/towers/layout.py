@@ -51,7 +51,7 @@ class Layout:
         plain = {key: _plain(masks[key[0]], key[1], like) for key in keys}
         at = None if position is None else _positions(position, like)
         kept, self._blank = np.ones((batch, length), bool), None
-        if shown is not None and like.is_cpu and all(sight.mask is not None for sight in sights):
+        if shown is not None and like.is_cpu and sights and all(sight.mask is not None for sight in sights):
             kept, self._blank = _kept(list(plain.values()), shown, at, kept.shape)
         self._counts, self._kept = kept.sum(1), kept
         self._index, self._places, self.picks = None, None, None
@@ -106,8 +106,8 @@ class Layout:
             keys += -keys % _ROUNDING * (mask is None)
         if mask is None:
             mask = torch.ones((), dtype=torch.bool, device=self._device)
-        elif mask.is_cpu:
-            mask = (mask.float() if mask.is_floating_point() else mask).contiguous()
+        elif mask.is_cpu:  # A copy, since the layout may be kept, and the caller's mask written again.
+            mask = mask.to(torch.float32 if mask.is_floating_point() else torch.bool, copy=True).contiguous()
         return spans.expand(1 if sight.is_picked else keys, keys, -1, -1), mask
 
     def _packed(self, mask: Tensor, longest: int) -> Tensor | None:

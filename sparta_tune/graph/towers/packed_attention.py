@@ -1,6 +1,6 @@
 """Attention between matrices of packed tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -34,6 +34,10 @@ class PackedAttention(AttentionRegion):
 
     Where all items are as long, the last axis of `spans` has size 1. A mask with no axes hides nothing.
     """
+
+    @property
+    def key(self) -> Hashable:
+        return super().key, "packed"
 
     def sizes(self, *inputs: Tensor) -> tuple[Params, int]:
         (queries, keys, rows, columns), mask = inputs[3].shape, inputs[4]

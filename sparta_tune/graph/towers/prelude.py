@@ -42,22 +42,39 @@ class Closure(NamedTuple):
         return {node for node in self.leaves if is_tensor(node) and not is_stored(node)}
 
 
+class Shown(NamedTuple):
+    """A mask that is non-zero at the tokens that a reader reads, or if it `hides`, at the others."""
+
+    mask: Node
+    hides: bool
+
+
 class Prelude:
-    """A function of the values of its `sources`. `shown` and `position` are as for `Layout`."""
+    """A function of the values of its `sources`. With no `shown`, every token is read."""
 
     def __init__(
-        self, lean: Lean, shown: Sequence[Node] | None, position: Node | int | None, movable: Collection[Node]
+        self,
+        lean: Lean,
+        shown: Sequence[Shown] | None,
+        position: Node | int | None,
+        movable: Collection[Node],
     ) -> None:
         masks = Closure.of(lean.masks, movable).data
         self.fixed = fixed = [node for node in lean.inputs if Closure.of([node], movable).data <= masks]
         """Those of the lean graph's inputs that it packs."""
-        roots = [*lean.masks, *(shown or ()), *fixed, *[position] * isinstance(position, Node)]
+        roots = [
+            *lean.masks,
+            *(one.mask for one in shown or ()),
+            *fixed,
+            *[position] * isinstance(position, Node),
+        ]
         closure = Closure.of(roots, movable)  # type: ignore[arg-type]
         self.nodes, stored = closure.nodes, sorted(filter(is_stored, closure.leaves))
         self.sources = [*sorted(closure.leaves.difference(stored)), *stored]
         self._function = as_function(closure.nodes, self.sources, roots)  # type: ignore[arg-type]
         self._sights, self._varying = lean.sights, len(self.sources) - len(stored)
-        self._counts = len(lean.masks), None if shown is None else len(shown), len(fixed)
+        self._counts = len(lean.masks), len(shown or ()), len(fixed)
+        self._hides = None if shown is None else [one.hides for one in shown]
         self._position = position if not isinstance(position, Node) else None
         self._has_key = not any(example(node).is_floating_point() for node in closure.data)
         self._watcher, self._tokens = Watcher(), 0
@@ -82,11 +99,11 @@ class Prelude:
 
     def _make(self, like: Tensor, arguments: Sequence[Any]) -> tuple[Layout, list[Tensor]]:
         found, (masks, shown, fixed) = self._function(*arguments), self._counts
-        end = masks + (shown or 0)
+        end = masks + shown
         position = found[-1] if len(found) > end + fixed else self._position
-        layout = Layout(
-            like, self._sights, found[:masks], None if shown is None else found[masks:end], position
-        )
+        pairs = zip(found[masks:end], self._hides or (), strict=True)
+        reads = None if self._hides is None else [~mask if hides else mask for mask, hides in pairs]
+        layout = Layout(like, self._sights, found[:masks], reads, position)
         return layout, [layout.pack(x) for x in found[end : end + fixed]]
 
 

@@ -20,7 +20,7 @@ from sparta_tune.graph.runs import join_runs
 from sparta_tune.graph.towers.blocks import is_tokens
 from sparta_tune.graph.towers.finding import Draft, Value, drafts, drop_unread
 from sparta_tune.graph.towers.lean import Lean, attentions, weight_of
-from sparta_tune.graph.towers.prelude import Prelude
+from sparta_tune.graph.towers.prelude import Prelude, Shown
 from sparta_tune.graph.towers.trimming import dead_columns, trimmed
 from sparta_tune.runtime.tensors import has_memory, is_capturing
 from sparta_tune.runtime.validity import Watcher
@@ -59,7 +59,7 @@ class Tower:
         own = [node for node in nodes if node not in self.sources]
         self._unfused = as_function(own, self.sources, self.outputs)
         self._exact = as_function(own, self.sources, self.outputs, training=True)
-        self._gradients = Gradients(self.outputs, self.sources)
+        self._gradients = Gradients(self.outputs, self.sources, are_whole=shown is None)
 
         def getter(wanted: Sequence[Node]) -> Any:
             places = [self.sources.index(node) for node in wanted]
@@ -139,7 +139,7 @@ def _unread(weights: Mapping[Node, Tensor], value: Value) -> np.ndarray | None:
     )
 
 
-def _shown(draft: Draft, movable: Collection[Node], skip_padding: bool) -> list[Node] | None:
+def _shown(draft: Draft, movable: Collection[Node], skip_padding: bool) -> list[Shown] | None:
     """For each reader of the tower's tokens, a mask of those that it reads. None if one reads them all."""
     found = []
     for node in draft.outputs:
@@ -147,19 +147,28 @@ def _shown(draft: Draft, movable: Collection[Node], skip_padding: bool) -> list[
         for user in node.users if value and not value.is_picked else ():
             if user in draft.members or (skip_padding and _is_returned(user)):
                 continue
-            mask: Any = (
-                next((other for other in user.args if other is not node), None)
-                if calls(user, operator.mul)
-                else None
-            )
+            mask, hides = _masking(node, user)
             if not is_tokens(mask, draft.like, broadcasts=True) or example(mask).requires_grad:
                 return None
             while _only_widens(mask) and is_tokens(mask.args[0], draft.like, broadcasts=True):
                 mask = mask.args[0]
             if mask in draft.later or not (mask in movable or mask < min(draft.members)):
                 return None
-            found.append(mask)
+            found.append(Shown(mask, hides))
     return found
+
+
+def _masking(node: Node, user: Node) -> tuple[Any, bool]:
+    """The mask that `user` applies to `node`, if any, and whether it is true at what it hides."""
+    others = [other for other in user.args if other is not node]
+    if calls(user, operator.mul):
+        return next(iter(others), None), False
+    if len(user.args) == 3 and len(others) == 2 and not user.kwargs:
+        if name_of(user) == "masked_fill" and user.args[0] is node:
+            return others[0], True
+        if calls(user, torch.where) and user.args[0] is not node:
+            return others[0], user.args[2] is node
+    return None, False
 
 
 def _only_widens(node: Node) -> bool:

@@ -66,8 +66,7 @@ def in_torch(survey: Survey) -> dict[str, float]:
     ):
         return {}
     spent: dict[str, float] = defaultdict(float)
-    survey.sample.run()
-    whole, forwards = survey.sample.seconds, {capture.module for capture in captures(survey.model)}
+    forwards = {capture.module for capture in captures(survey.model)}
     with contextlib.ExitStack() as stack, profiling() as events:
         for module in forwards:  # which leaves out the copies that a run of the sample makes
             stack.enter_context(module.register_forward_pre_hook(lambda *_: _mark("start")))
@@ -80,7 +79,7 @@ def in_torch(survey: Survey) -> dict[str, float]:
             spent[name.removeprefix("aten::")] += length
             end = start + length
     shares = {
-        name: min(1.0, length / 1e6 / whole)
+        name: length / 1e6 / survey.sample.seconds
         for name, length in sorted(spent.items(), key=lambda one: -one[1])
     }
     return {name: share for name, share in shares.items() if share >= _LEAST_SHARE}
