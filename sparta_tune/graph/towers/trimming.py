@@ -34,10 +34,10 @@ def trimmed(values: list[Value], outputs: Sequence[Value], unread: Unread) -> tu
 
 
 def dead_columns(matrix: Tensor) -> np.ndarray | None:
-    if matrix[0].all():
-        return None
-    dead: np.ndarray = ~matrix.any(0).cpu().numpy()
-    return dead if dead.any() else None
+    """A few rows rule out most columns."""
+    dead = ~matrix[:: max(1, len(matrix) // 64)].any(0)
+    dead[dead.clone()] = ~matrix[:, dead].any(0)
+    return dead.cpu().numpy() if dead.any() else None
 
 
 def _needed(values: list[Value], outputs: Sequence[Value]) -> list[Value]:
