@@ -26,10 +26,11 @@ def quick(monkeypatch, tmp_path, kernels_win):
     """Each model that an example tunes or loads is then called, and must run its kernels."""
     tune, load, read_text = sparta_tune.tune, sparta_tune.load, text_models.read_text
 
-    def tuned(model, sample, max_error=None, fuse=False, max_trials=1, **options):
-        seed(model, sample, family="dense_int8" if options.get("precision") else None, **options)
-        report = tune(model, sample, max_error=max_error, fuse=fuse, max_trials=1, **options)
-        check(model, sample, fuse, options.get("precision"))
+    def tuned(model, sample, **options):
+        keyed = {name: options[name] for name in ("rows", "precision", "cache_dir") if name in options}
+        seed(model, sample, family="dense_int8" if options.get("precision") else None, **keyed)
+        report = tune(model, sample, **{**options, "max_trials": 1})
+        check(model, sample, options.get("fuse"), options.get("precision"))
         return report
 
     def loaded(model, sample, **options):

@@ -26,8 +26,8 @@ from sparta_tune.runtime.tensors import has_memory, is_capturing
 from sparta_tune.runtime.validity import Watcher
 from sparta_tune.torch_internals import may_autocast
 
-_LEAST_LEAD = 0.8
-"""One region that runs unfused costs all the others their plan."""
+_LEAST_LEAD = 0.6
+"""One region that runs unfused costs the others their plan, and a race in the cache flatters its layers."""
 _WIDENINGS = "expand", "expand_as", "float", "double", "contiguous"
 
 
