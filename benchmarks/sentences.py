@@ -9,7 +9,7 @@ import contextlib
 import copy
 import csv
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -71,15 +71,31 @@ TASKS = {
 def smaller(dense: nn.Module, task: Task, in_place: bool) -> nn.Module:
     """With random heads and neurons gone: cut out, or `in_place` as zeros in the layers that read them."""
     model, chance = copy.deepcopy(dense), torch.Generator().manual_seed(0)
+    for _, reader, size in _sublayers(model):
+        kept = torch.randperm(reader.in_features // size, generator=chance) < (
+            task.neurons if size == 1 else task.heads
+        )
+        reader.weight.data = reader.weight * kept.repeat_interleave(size)
+    return model if in_place else cut_to_size(model)
+
+
+def cut_to_size(model: nn.Module) -> nn.Module:
+    """In place, without the heads and neurons that only zeros read. A sublayer keeps at least one."""
+    for writers, reader, size in _sublayers(model):
+        kept = reader.weight.any(0).view(-1, size).any(1)
+        kept[0] |= ~kept.any()
+        kept = kept.repeat_interleave(size)
+        reader.weight.data = reader.weight[:, kept].contiguous()
+        for layer in writers:
+            layer.weight.data, layer.bias.data = layer.weight[kept], layer.bias[kept]
+    return model
+
+
+def _sublayers(model: nn.Module) -> Iterator[tuple[list[nn.Linear], nn.Linear, int]]:
+    """The layers that write each, the one that reads it, and the width of a head or a neuron."""
     for block in next(module for module in model.modules() if isinstance(module, nn.ModuleList)):
         *projections, out, up, down = [layer for layer in block.modules() if isinstance(layer, nn.Linear)]
-        heads = (torch.randperm(12, generator=chance) < task.heads).repeat_interleave(out.in_features // 12)
-        neurons = torch.randperm(up.out_features, generator=chance) < task.neurons
-        for writers, reader, kept in [(projections, out, heads), ([up], down, neurons)]:
-            reader.weight.data = reader.weight * kept if in_place else reader.weight[:, kept].contiguous()
-            for layer in () if in_place else writers:
-                layer.weight.data, layer.bias.data = layer.weight[kept], layer.bias[kept]
-    return model
+        yield from [(projections, out, out.in_features // 12), ([up], down, 1)]
 
 
 def batches(tokenizer: Any, texts: Sequence[str], size: int) -> list[Batch]:
@@ -98,23 +114,33 @@ def tuned(model: nn.Module, sample: list[Batch], arguments: argparse.Namespace) 
 
 
 def race(
-    title: str, ours: dict[str, tuple[nn.Module, list[Batch]]], peer: Any, arguments: argparse.Namespace
+    title: str,
+    ours: dict[str, tuple[nn.Module, list[Batch]]],
+    peer: Any,
+    arguments: argparse.Namespace,
+    pruned: nn.Module | None = None,
 ) -> None:
-    """`peer` is the model and the batches that the engines get."""
+    """`peer` is the model and the batches that the engines get. They also run a `pruned` one on those."""
     contenders = {name: peers.here(model, inputs) for name, (model, inputs) in ours.items()}
     with contextlib.ExitStack() as stack:
-        files = peers.export(peer[0], peer[1], arguments.peers_dir)
-        for name in arguments.peers or ["openvino-int8"]:
-            contenders[name] = stack.enter_context(peers.elsewhere(name, files, arguments.peers_dir))
+        for suffix, model in [("", peer[0]), *([(", pruned alike", pruned)] if pruned else [])]:
+            files = peers.export(model, peer[1], arguments.peers_dir)
+            for name in arguments.peers or ["openvino-int8"]:
+                engine = peers.elsewhere(name, files, arguments.peers_dir)
+                contenders[name + suffix] = stack.enter_context(engine)
         times = peers.in_turn(contenders, arguments.seconds, 5)
     tokens, first = sum(int(batch["attention_mask"].sum()) for batch in peer[1]), next(iter(times.values()))
     print(f"\n| {title}: {tokens} tokens | ms | Over the first |\n| --- | --- | --- |")
     print(*(f"| {name} | {ms:.1f} | {ms / first:.2f} |" for name, ms in times.items()), sep="\n")
 
 
+def rows_of(key: str, folder: Path) -> list[dict[str, str]]:
+    with open(folder / f"{key}_test.csv", encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
 def run(key: str, task: Task, arguments: argparse.Namespace) -> None:
-    with open(arguments.folder / f"{key}_test.csv", encoding="utf-8-sig", newline="") as file:
-        rows = list(csv.DictReader(file))
+    rows = rows_of(key, arguments.folder)
     texts = [row[column] for row in rows for column in task.columns]
     dense, tokenizer = task.build(task.name).eval(), transformers.AutoTokenizer.from_pretrained(task.name)
     some = texts[: arguments.sentences]

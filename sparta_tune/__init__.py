@@ -24,9 +24,11 @@ if TYPE_CHECKING:
         load,
         refresh,
         restore,
+        save,
         tune,
         use_sparse_attention,
     )
+    from sparta_tune.optimizing import optimize
     from sparta_tune.runtime.plan import FusedPlan
 
 __all__ = [
@@ -38,8 +40,10 @@ __all__ = [
     "last_call",
     "load",
     "nn",
+    "optimize",
     "refresh",
     "restore",
+    "save",
     "sparsify",
     "sweep",
     "tune",
@@ -53,7 +57,8 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'sparta_tune' has no attribute {name!r}")
     if name in ("nn", "sparsify"):
         return importlib.import_module(f"sparta_tune.{name}")
-    home = {"FusedPlan": "runtime.plan", "Mask": "masks", "sweep": "jobs.sweep"}.get(name, "model")
+    homes = {"FusedPlan": "runtime.plan", "Mask": "masks", "optimize": "optimizing", "sweep": "jobs.sweep"}
+    home = homes.get(name, "model")
     return getattr(importlib.import_module(f"sparta_tune.{home}"), name)
 
 

@@ -9,7 +9,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 ROOMS = [
+    "shipping",
     "api",
+    "folders",
     "pretrained",
     "compressing",
     "reports",
@@ -21,7 +23,7 @@ ROOMS = [
     "samples",
 ]
 LAYERS = [
-    *["cli", "jobs", "sparsify", "pruning", *(f"model.{room}" for room in ROOMS)],
+    *["cli", "jobs", "optimizing", "sparsify", "pruning", *(f"model.{room}" for room in ROOMS)],
     *["checkpoints", "graph", "nn", "runtime", "tuning", "store", "kernels", "families", "backends"],
     *["ops", "sparsifiers", "masks", "torch_internals", "released_paths"],
 ]
@@ -57,7 +59,7 @@ GRAPH = {
 
 
 def depth(module):
-    module = "sparta_tune.model.api" if module == "sparta_tune.model" else module
+    module = "sparta_tune.model.shipping" if module == "sparta_tune.model" else module
     return next(i for i, layer in enumerate(LAYERS) if f"{module}.".startswith(f"sparta_tune.{layer}."))
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparta_tune.jobs.sentence_modules import SentenceModules
 from sparta_tune.jobs.text_files import read_start
+from sparta_tune.model.pretrained.sentence_modules import SentenceModules
 from sparta_tune.model.samples.sample import Sample
 from sparta_tune.pruning.batches import evaluating, run
 

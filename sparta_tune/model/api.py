@@ -1,12 +1,16 @@
 """`tune`, `load`, `refresh` and `restore`."""
 
+import contextlib
 import functools
 import os
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import safetensors.torch
+import torch
 from torch import nn
 
 from sparta_tune.backends.cpu import release_freed_memory
@@ -14,6 +18,8 @@ from sparta_tune.graph.capture import captures, unfused
 from sparta_tune.model.binding import winners
 from sparta_tune.model.binding.survey import Survey, Task
 from sparta_tune.model.binding.winners import Outcomes
+from sparta_tune.model.folders import manifest, recipe, weights
+from sparta_tune.model.folders.manifest import Manifest
 from sparta_tune.model.fusion import fusing
 from sparta_tune.model.judging import accuracy, audit
 from sparta_tune.model.layers import discovery
@@ -109,7 +115,7 @@ def tune(
 
 def load(
     model: nn.Module,
-    sample_inputs: Any,
+    sample_inputs: Any = None,
     *,
     masks: Mapping[str, Any] | None = None,
     rows: Iterable[int] = (),
@@ -118,17 +124,78 @@ def load(
     strict: bool = False,
     precision: Precision = None,
     max_error: float | None = None,
-    fuse: bool = False,
-    skip_padding: bool = False,
+    fuse: bool | None = None,
+    skip_padding: bool | None = None,
 ) -> Report:
     """`tune` from the cache alone: never searches.
 
     A layer takes the nearest winner for its mask, from other rows, threads or a like processor, and the
     report says so. One with none stays dense, with a warning that names the cause. `strict` binds exact
     winners only, and all of them: a miss is a `LookupError`, and the model is as it was.
+
+    Where `cache_dir` is a folder of `save`, it needs no other argument: the model takes the folder's weights,
+    goes into eval mode and runs as it was saved. With `sample_inputs` it keeps its own weights, and the
+    folder's `precision`, `fuse` and `skip_padding` are the defaults.
     """
+    cache = Cache(cache_dir)
+    saved = manifest.read(cache.folder)
+    if sample_inputs is not None:
+        for name, tuned in saved.places_in(require_module(model))[:1] if saved else ():
+            own = {f"{name}.{layer}".strip("."): value for layer, value in tuned.precisions.items()}
+            precision = own or None if precision is None else precision
+            fuse = tuned.recipe.fuse if fuse is None else fuse
+            skip_padding = fuse and tuned.recipe.skip_padding if skip_padding is None else skip_padding
+        options = bool(fuse), bool(skip_padding)
+        return _load(
+            model, sample_inputs, masks, rows, backward, cache, strict, precision, max_error, *options
+        )
+    if saved is None:
+        raise ValueError(f"load needs sample_inputs, as {cache.folder} is not a folder of sparta_tune.save")
+    if masks or rows or backward or any(o is not None for o in (precision, max_error, fuse, skip_padding)):
+        raise ValueError(
+            f"{cache.folder} remembers how it was tuned: to choose otherwise, give sample_inputs"
+        )
+    saved.require_whole(cache.folder)
+    with weights.taken(require_module(model), cache.folder, saved), contextlib.ExitStack() as undo:
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+        report = load_as_saved(model.eval(), cache.folder, saved, strict)
+        undo.pop_all()
+    return report
+
+
+def load_as_saved(model: nn.Module, folder: Path, saved: Manifest, strict: bool = False) -> Report:
+    """For a model that has the folder's weights."""
+    factors, report = safetensors.torch.load_file(folder / manifest.SMOOTHING), Report([])
+    for index, (name, tuned) in enumerate(saved.places_in(model)):
+        module, own = model.get_submodule(name), tuned.recipe
+        smoothing = {key.partition("/")[2]: factors[key] for key in factors if key.startswith(f"{index}/")}
+        sample = own.sample(next(module.parameters(), torch.zeros(())).device)
+        options = tuned.precisions or None, None, own.fuse, own.skip_padding
+        found = _load(
+            module, sample, None, own.rows, own.backward, Cache(folder), strict, *options, smoothing
+        )
+        report = replace(found, layers=report.layers + found.layers, regions=report.regions + found.regions)
+    return report
+
+
+def _load(
+    model: nn.Module,
+    sample_inputs: Any,
+    masks: Mapping[str, Any] | None,
+    rows: Iterable[int],
+    backward: bool,
+    cache: Cache,
+    strict: bool,
+    precision: Precision,
+    max_error: float | None,
+    fuse: bool,
+    skip_padding: bool,
+    smoothing: Mapping[str, torch.Tensor] | None = None,
+) -> Report:
+    """With the `smoothing` of each layer, the sample has only the real one's shapes, and judges nothing."""
     bound = _checked_options(max_error, fuse, skip_padding)
-    with Tuner(Cache(cache_dir), Settings()) as tuner:
+    with Tuner(cache, Settings()) as tuner:
         found: dict[Any, Outcome] = {}
 
         def look_up(task: Task) -> Outcomes:
@@ -150,7 +217,7 @@ def load(
                 message = f"no winner in {tuner.cache.folder} for {where}: {outcomes[misses[0]].reason}"
                 if strict:
                     raise LookupError(message)
-                warnings.warn(f"{message}; running {instead} there", stacklevel=3)
+                warnings.warn(f"{message}; running {instead} there", stacklevel=4)
             return outcomes
 
         with Survey(model, sample_inputs, masks, rows, backward, precision, meet, skip_padding) as survey:
@@ -161,10 +228,16 @@ def load(
             outcomes = for_layers(survey.tasks)
             winners.bind(outcomes)
             with survey.sample.undisturbed():
-                if accuracy.is_rounded(survey):
+                if smoothing is not None:
+                    for site in survey.sites:
+                        if isinstance(site.operator, Layer):
+                            site.operator.weight.smooth(smoothing.get(site.name))
+                elif accuracy.is_rounded(survey):
                     accuracy.limit_error(survey, outcomes, bound, for_layers)
                 survey.pack()
-            fusion = fusing.load(survey, for_regions, is_cached, bound) if fuse else fusing.Fusion()
+            fusion = fusing.Fusion()
+            if fuse:
+                fusion = fusing.load(survey, for_regions, is_cached, bound if smoothing is None else None)
             if strict and not (survey.tasks or fusion.captures):
                 raise LookupError(
                     "there is nothing to bind: the sample calls no pruned layer and no sparse module"
@@ -208,6 +281,13 @@ def _checked(
     except (Exception, KeyboardInterrupt) as error:  # the tuning itself is done
         report = replace(report, interrupted=report.interrupted or isinstance(error, KeyboardInterrupt))
         report.notes.append(f"The whole model was not timed: running it again ended in {error!r}")
+    options = (
+        survey.rows,
+        survey.backward,
+        bool(fusion.captures),
+        survey.skip_padding and bool(fusion.captures),
+    )
+    recipe.put(survey.model, recipe.made(survey.model, survey.sample.calls, *options))
     for capture in captures(survey.model):
         for trace in capture.traces:
             trace.settle(capture.__wrapped__)
@@ -244,6 +324,7 @@ def restore(model: nn.Module) -> None:
     for capture in captures(model):
         capture.detach()
     for module in model.modules():
+        recipe.put(module, None)
         if patch := patch_of(module):
             patch.switch(None)
     for site in discovery.sites(model):

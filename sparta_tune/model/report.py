@@ -79,7 +79,7 @@ class Report:
     def table(self, full: bool = True) -> str:
         """A line for each entry. Unless `full`, repeated layers share one, with their median figures."""
         layers, regions = _lines(self.layers, full), _lines(self.regions, full)
-        text = _aligned([_HEADINGS, *layers]) + ["", *_aligned([_REGION_HEADINGS, *regions])] * bool(regions)
+        text = aligned([_HEADINGS, *layers]) + ["", *aligned([_REGION_HEADINGS, *regions])] * bool(regions)
         if len(layers) + len(regions) < len(self.layers) + len(self.regions):
             text.append("Repeated layers share a line: print(report.table()) has each.")
         return "\n".join(text)
@@ -94,7 +94,9 @@ class Report:
             return ["Nothing was sped up: every layer stays in plain torch, for the reason beside it."]
         lines = []
         if self.speedup is not None:
-            times = f": {_ms(self.tuned_ms)} ms, against {_ms(self.dense_ms)} dense" * bool(self.tuned_ms)
+            times = f": {milliseconds(self.tuned_ms)} ms, against {milliseconds(self.dense_ms)} dense" * bool(
+                self.tuned_ms
+            )
             lines.append(f"The whole model runs {self.speedup:.2f}x as fast{times}.")
         if self.time_split:
             parts = ", ".join(f"{part} {share:.0%}" for part, share in self.time_split.items())
@@ -131,9 +133,9 @@ def _lines(entries: list[LayerReport], full: bool) -> list[list[str]]:
     return lines
 
 
-def _aligned(rows: list[Sequence[str]]) -> list[str]:
+def aligned(rows: Sequence[Sequence[str]], sides: str = "<<>><>>><") -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    cells = (zip(row, "<<>><>>><", widths, strict=True) for row in rows)
+    cells = (zip(row, sides, widths, strict=True) for row in rows)
     return ["  ".join(f"{cell:{side}{width}}" for cell, side, width in row).rstrip() for row in cells]
 
 
@@ -180,5 +182,5 @@ def _shared_name(group: list[LayerReport]) -> str:
     return _NUMBER.sub(lambda _: next(numbers), group[0].name) or "(model)"
 
 
-def _ms(value: float | None) -> str:
+def milliseconds(value: float | None) -> str:
     return "-" if value is None else f"{value:.0f}" if value >= 100 else f"{value:.3g}"

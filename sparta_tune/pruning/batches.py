@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparta_tune.backends.cpu.features import host_features
 from sparta_tune.model.samples.sample import Sample
 
 
@@ -45,3 +46,10 @@ def run(sample: Sample, gradients: bool = False) -> Any:
     """The model's output on a batch. Hooks that are to see the run go on first."""
     with sample.undisturbed(), torch.set_grad_enabled(gradients):
         return sample.call()
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether it has instructions for products in that type."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and bool({"avx512_bf16", "amx_bf16"} & host_features())

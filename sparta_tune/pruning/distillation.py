@@ -84,7 +84,7 @@ class Distillation:
             pair = _without_padding(tensor, expected[key].to(tensor.device), isinstance(key, str))
             pairs.append([t.to(torch.promote_types(t.dtype, torch.float32)) for t in pair])
         if isinstance(next(iter(found)), str):
-            return torch.stack([_divergence(*pair) for pair in pairs]).mean()
+            return torch.stack([divergence(*pair) for pair in pairs]).mean()
         error = torch.stack([nn.functional.mse_loss(a, b, reduction="sum") for a, b in pairs]).sum()
         return error / torch.stack([pair[1].square().sum() for pair in pairs]).sum().clamp(min=1e-30)
 
@@ -143,7 +143,7 @@ def _without_padding(found: Tensor, expected: Tensor, are_logits: bool) -> list[
     return [t[rows].masked_fill(is_padding[rows], neutral) for t in (found, expected)]
 
 
-def _divergence(logits: Tensor, expected: Tensor) -> Tensor:
+def divergence(logits: Tensor, expected: Tensor) -> Tensor:
     """Kullback-Leibler, averaged over the rows. A class that is forbidden has a logit of minus infinity."""
     ours, theirs = (t.log_softmax(-1).clamp(min=-1e4).flatten(0, -2) for t in (logits, expected))
     return nn.functional.kl_div(ours, theirs, reduction="sum", log_target=True) / max(1, len(ours))

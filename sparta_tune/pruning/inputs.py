@@ -118,13 +118,13 @@ def sums_of(target: Target, x: Tensor, diagonal: bool) -> Tensor:
         for part in _chunks(x):
             rows = part.to(dtype) if x.ndim == 2 else _patches(target.module, part.to(dtype))
             rows = rows.unflatten(1, (group_count(target), -1)).transpose(0, 1)
-            sums = rows.square().sum(1) if diagonal else _upper_gram(rows)
+            sums = rows.square().sum(1) if diagonal else upper_gram(rows)
             total = sums if total is None else total.add_(sums)
     assert total is not None
     return total
 
 
-def _upper_gram(rows: Tensor) -> Tensor:
+def upper_gram(rows: Tensor) -> Tensor:
     groups, _, width = rows.shape
     gram = rows.new_zeros(groups, width, width)
     for start in range(0, width, _STRIP):

@@ -12,11 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from sparta_tune.backends.cpu.features import host_features
 from sparta_tune.model import Report, restore, tune
 from sparta_tune.model.binding.progress import progress_bar
 from sparta_tune.model.samples.sample import require_module
-from sparta_tune.pruning.batches import evaluating, layer_by_layer, require_batches
+from sparta_tune.pruning.batches import evaluating, has_bfloat16, layer_by_layer, require_batches
 from sparta_tune.pruning.distillation import Batches, Distillation, Loss
 from sparta_tune.pruning.student import Student
 from sparta_tune.sparsifiers.checks import proportion, require_count
@@ -151,7 +150,7 @@ class _Run:
         self._model, self._distillation = model, Distillation(teacher, loss, batches.are_kept)
         weight = next(model.parameters())
         if autocast is None:
-            autocast = weight.dtype is not torch.float64 and _has_bfloat16(weight.device)
+            autocast = weight.dtype is not torch.float64 and has_bfloat16(weight.device)
         self._device, self._is_autocast = weight.device.type, autocast
         self._check_seconds = 0.0
         self._first_loss, self._caution = math.nan, 1.0
@@ -197,7 +196,8 @@ class _Run:
                     loss = self._distillation.loss(self.student.module, next(batches))
                 if loss.isfinite():
                     warm = min(1, done / _WARM_UP + 0.05)
-                    self.student.step(loss, self._caution * warm * min(1, (1 - done) / (1 - ramp / _CHECKS)))
+                    decay = min(1, (1 - done) / (1 - ramp / _CHECKS))
+                    self.student.optimizer.step(loss, self._caution * warm * decay)
                 result.steps, step_seconds = result.steps + 1, time.monotonic() - now
 
     def _autocast(self, enabled: bool) -> torch.autocast:
@@ -249,9 +249,3 @@ class _Run:
     def _commit(self, loss: float) -> None:
         self.student.commit()
         self.result.loss_after = loss
-
-
-def _has_bfloat16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and bool({"avx512_bf16", "amx_bf16"} & host_features())

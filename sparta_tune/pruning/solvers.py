@@ -41,7 +41,7 @@ def sparsegpt(weight: Tensor, gram: Tensor, select: Select) -> tuple[Tensor, Ten
     size = target.abs().mean(-1, keepdim=True).clamp(min=torch.finfo(target.dtype).tiny)
     target /= size
     alive = weight != 0
-    found, mask = _sweep(target, _inverse_factor(hessian), alive, select)
+    found, mask = _sweep(target, inverse_factor(hessian), alive, select)
     found, mask = _trade(found, mask, target, hessian, alive, select)
     return _refit(found, target, hessian, mask & alive).mul_(size).div_(scale), mask
 
@@ -51,7 +51,7 @@ def _floored(energy: Tensor, share: float) -> Tensor:
     return energy + share * typical.nan_to_num(1.0)
 
 
-def _inverse_factor(hessian: Tensor) -> Tensor:
+def inverse_factor(hessian: Tensor) -> Tensor:
     """The upper triangular `U` with `U.T @ U` the inverse, from one factorisation in the reverse order."""
     upper = torch.linalg.cholesky(hessian.flip(1, 2)).flip(1, 2)
     identity = torch.eye(hessian.shape[-1], dtype=hessian.dtype, device=hessian.device)
@@ -91,7 +91,7 @@ def _trade(
     """ADMM: fit all the weights while drawn towards the sparse ones, then choose the sparse ones again."""
     shifted = hessian.clone()
     shifted.diagonal(dim1=1, dim2=2).add_(_PULL)
-    factor = _inverse_factor(shifted)
+    factor = inverse_factor(shifted)
     pull, live = (factor.mT @ factor).mul_(_PULL), None if alive.all() else alive
     sparse = start * mask
     dual = ((target - sparse) @ hessian).div_(_PULL).masked_fill_(mask & alive, 0)

@@ -8,14 +8,13 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
+from sparta_tune.pruning.adam import MaskedAdam
 from sparta_tune.pruning.targets import Target, mask_of
 from sparta_tune.sparsifiers.initialisers import topk
 from sparta_tune.sparsifiers.shapers import ScoreShaper
 from sparta_tune.torch_internals import map_tensors
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
-_LEAST_SIZE = 0.02
-"""Stands for the size of a parameter that is nearly zero, such as a new bias."""
 _PRUNED = 0.05
 """The share of zeros from which a weight counts as pruned."""
 
@@ -59,25 +58,7 @@ class Student:
             if weight in self._keep and self._keep[weight].mean() <= 1 - _PRUNED
         }
         """Each pruned weight, with the sparsity that it starts at."""
-        groups = [{"params": [p], "peak": learning_rate * _size(p)} for p in self._originals]
-        self._optimizer = torch.optim.Adam(groups, betas=(0.9, 0.98), eps=1e-10, fused=True)
-
-    def step(self, loss: Tensor, rate: float) -> None:
-        """`rate` is a share of the peak."""
-        if not loss.requires_grad:
-            raise ValueError(
-                "the model's outputs have no gradient: a batch that is a function must call the model that "
-                "it is given, outside of no_grad, and not through generate or a pipeline"
-            )
-        loss.backward()
-        with torch.no_grad():
-            for weight, keep in self._keep.items():
-                if weight.grad is not None:
-                    weight.grad.mul_(keep)
-        for group in self._optimizer.param_groups:
-            group["lr"] = rate * group["peak"]
-        self._optimizer.step()
-        self._optimizer.zero_grad()
+        self.optimizer = MaskedAdam(self._originals, self._keep, learning_rate)
 
     def falls_short_of(self, sparsity: float, shaper: ScoreShaper | None) -> bool:
         """Whether any weight has to go for that."""
@@ -93,7 +74,7 @@ class Student:
         """Go `share` of the way to `sparsity`, dropping what the optimizer's curvature says matters least."""
         for target, start in self._targets.items():
             if start < sparsity:
-                state = self._optimizer.state.get(target.weight, {})
+                state = self.optimizer.state.get(target.weight, {})
                 score = target.weight * state["exp_avg_sq"].pow(0.25) if state else target.weight
                 level = sparsity if share == 1 else start + (sparsity - start) * share
                 mask = mask_of(Target(target.name, target.module, score), topk, level, shaper)
@@ -121,7 +102,7 @@ class Student:
 
     def revert(self) -> None:
         _copy(self._originals.items())
-        self._optimizer.state.clear()
+        self.optimizer.state.clear()
 
 
 def _is_narrow(tensor: Tensor) -> bool:
@@ -130,12 +111,6 @@ def _is_narrow(tensor: Tensor) -> bool:
 
 def _widened(tensor: Tensor) -> Tensor:
     return tensor.float() if _is_narrow(tensor) else tensor
-
-
-def _size(parameter: Tensor) -> float:
-    """The non-zeros' root mean square. That of a norm's gains, near 1, would make steps far too long."""
-    size = float(parameter.detach().norm() / parameter.count_nonzero().clamp(min=1).sqrt())
-    return max(size, _LEAST_SIZE) if parameter.ndim > 1 else min(max(size, _LEAST_SIZE), 5 * _LEAST_SIZE)
 
 
 def _copy(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:

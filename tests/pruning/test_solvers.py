@@ -56,7 +56,7 @@ def test_with_damping_the_error_is_near_that_of_least_squares():
 def test_the_sweep_refits_the_later_inputs_after_each_one_that_it_drops():
     x, weight = correlated(400, 140).double(), torch.randn(1, 3, 140).double()
     mask = torch.rand(weight.shape) < 0.5
-    factor = solvers._inverse_factor((x.T @ x)[None])
+    factor = solvers.inverse_factor((x.T @ x)[None])
     found, _ = solvers._sweep(weight, factor, weight != 0, lambda score: mask)
     expected = weight[0].clone()
     for column in range(140):

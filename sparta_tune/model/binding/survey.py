@@ -86,7 +86,7 @@ class Survey:
         self._posed: list[Task] = []
         self._lowered: dict[tuple[Task, Problem], Task] = {}
         self._undo: list[Callable[[], None]] = []
-        extra_rows = _row_counts(rows)
+        self.rows = _row_counts(rows)
         self.earlier_captures = captures(model)
         """Detached: a survey is of the layers themselves."""
         with self, self.sample.undisturbed():
@@ -111,7 +111,7 @@ class Survey:
             has_linear = any(isinstance(site.operator, Linear) for site in self.sites)
             for site in self.sites:
                 self._list(
-                    site, calls, extra_rows if not has_linear or isinstance(site.operator, Linear) else []
+                    site, calls, self.rows if not has_linear or isinstance(site.operator, Linear) else []
                 )
         self.set_precisions({})
         self.untuned += [

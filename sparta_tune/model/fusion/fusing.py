@@ -127,9 +127,12 @@ def load(
     survey: Survey,
     look_up: Callable[[list[Task]], Outcomes],
     is_cached: Callable[[Task], bool],
-    max_error: float,
+    max_error: float | None,
 ) -> Fusion:
-    """A cache of release 0.2.0 has winners for the regions of a graph with no towers."""
+    """With no `max_error`, the outputs are not judged.
+
+    A cache of release 0.2.0 has winners for the regions of a graph with no towers.
+    """
     usual = Scope(skip_padding=survey.skip_padding)
     for attempt, scope in enumerate([usual, Scope(has_towers=False), usual]):
         with contextlib.suppress(_Miss), fusing(survey, scope) as fusion:
@@ -141,7 +144,7 @@ def load(
                 raise _Miss
             fusion.outcomes = look_up(list(fusion.calls))
             winners.bind(fusion.outcomes)
-            if any(map(_gains, fusion.captures)):
+            if max_error is not None and any(map(_gains, fusion.captures)):
                 _is_right(survey, fusion, max_error)
             break
     return fusion

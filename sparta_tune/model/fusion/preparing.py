@@ -52,7 +52,7 @@ class Preparation:
         self._is_varying = True
         modes = [False, True] if capture.is_for_inference and not capture.module.training else [False]
         for example in self._examples.get(capture, ()):
-            for arguments in _batch_sizes(capture.module, example):
+            for arguments in batch_sizes(capture.module, example):
                 capture.attempts = 0
                 with contextlib.suppress(Exception):  # the model takes no such call
                     if arguments is not example:
@@ -81,7 +81,7 @@ def _cloned(arguments: Any) -> Any:
     )
 
 
-def _batch_sizes(module: nn.Module, arguments: Any) -> Iterator[Any]:
+def batch_sizes(module: nn.Module, arguments: Any) -> Iterator[Any]:
     """Dynamo traces a size of one apart from all others. The batch is an axis of the first tensor."""
     yield arguments
     axis = int(any(getattr(part, "batch_first", True) is False for part in module.modules()))

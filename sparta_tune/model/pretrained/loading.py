@@ -1,4 +1,4 @@
-"""`from_pretrained`: a Hugging Face model, compressed as it is read.
+"""A Hugging Face model, compressed as it is read.
 
 Transformers does the loading, with its own renaming and tying of tensors. It is given a stand-in for each
 matrix, which takes next to no memory, and each is then exchanged for its tensor or its compressed layer.
@@ -44,28 +44,20 @@ _FORMATS = (
 )
 
 
-def from_pretrained(
-    auto_class: Any,
-    name_or_folder: str | os.PathLike[str],
-    *,
-    precision: Precision = None,
-    layout: str = "bitmap",
-    **kwargs: Any,
-) -> Any:
-    """`compress(auto_class.from_pretrained(name_or_folder, **kwargs))`, never holding the dense model.
-
-    It reads dense checkpoints with zeros, what `save_pretrained` wrote of a compressed model, whose layers
-    keep the form that they were saved in, and the bitmask checkpoints of compressed-tensors. The model is on
-    the CPU. `precision` and `layout` are `compress`'s.
-    """
-    precisions = Precisions(precision)
+def require_options(precisions: Precisions, layout: str, kwargs: dict[str, Any]) -> None:
     require_layout(layout, bool(precisions))
     if refused := [name for name in _REFUSED if kwargs.pop(name, None)]:
         raise ValueError(f"sparta_tune.from_pretrained does not take {refused[0]}; it loads onto the CPU")
-    folder = _folder(name_or_folder, kwargs)
+
+
+def loaded(
+    auto_class: Any, folder: Path, precision: Precision, layout: str | None, kwargs: dict[str, Any]
+) -> Any:
+    """With no `layout`, only the layers that were saved compressed are."""
+    precisions = Precisions(precision)
     if (folder / "adapter_config.json").is_file():
         raise ValueError(
-            f"{os.fspath(name_or_folder)!r} holds an adapter, which from_pretrained does not apply: load "
+            f"{os.fspath(folder)!r} holds an adapter, which from_pretrained does not apply: load "
             "the base from a folder without it, then call peft.PeftModel.from_pretrained(model, adapter)"
         )
     entries = checkpoints.entries(folder)
@@ -79,24 +71,26 @@ def from_pretrained(
         options["generation_config"] = _generation_config(folder)
     with torch.no_grad():
         model, places, new = _loaded(skeleton, entries, options)
-        compressor = compression.Compressor(model, layout, precisions)
+        compressor = compression.Compressor(model, layout or "bitmap", precisions)
         for name, module in model.named_modules():
             if f"{name}.weight" in new and compression.is_linear(module):
                 compressor.leave(module, "it is not in the checkpoint, and has yet to be trained")
         # The largest first, while there is the most room for it.
         for (module, attribute), name in sorted(places.items(), key=lambda item: -getattr(*item[0]).numel()):
-            _fill(compressor, module, attribute, name, entries[name].read())
+            _fill(compressor, module, attribute, name, entries[name].read(), bool(layout))
             release_freed_memory()
-        compressor.add_the_rest()
+        if layout:
+            compressor.add_the_rest()
     compression.swap(model, compressor.swaps)
     warn_of_left("from_pretrained", compressor.left)
     if patterns:
         attention.use_saved_patterns(model, patterns)
-    model.name_or_path = model.config.name_or_path = os.fspath(name_or_folder)
+    model.name_or_path = model.config.name_or_path = os.fspath(folder)
     return model
 
 
-def _folder(name_or_folder: str | os.PathLike[str], kwargs: dict[str, Any]) -> Path:
+def folder_of(name_or_folder: str | os.PathLike[str], kwargs: dict[str, Any], whole_with: str) -> Path:
+    """From the hub, it fetches the weights and configs, or everything if there is a file `whole_with`."""
     from huggingface_hub import snapshot_download
 
     hub = {name: kwargs.pop(name) for name in _HUB_OPTIONS if name in kwargs}
@@ -106,8 +100,12 @@ def _folder(name_or_folder: str | os.PathLike[str], kwargs: dict[str, Any]) -> P
     if not isinstance(name_or_folder, str) or name_or_folder.startswith((".", os.sep)):
         raise FileNotFoundError(f"there is no folder {os.fspath(name_or_folder)!r}")
     for weights in ("model*.safetensors*", "pytorch_model*.bin*"):
-        patterns = [str(Path(subfolder, name)) for name in ("*config.json", "[a-z]*_*.py", weights)]
+        patterns = [
+            str(Path(subfolder, name)) for name in ("*config.json", "[a-z]*_*.py", weights, whole_with)
+        ]
         folder = Path(snapshot_download(name_or_folder, allow_patterns=patterns, **hub), subfolder)
+        if (folder / whole_with).is_file():
+            return Path(snapshot_download(name_or_folder, **hub), subfolder)
         if any(folder.glob(weights)):
             break
     return folder
@@ -253,7 +251,12 @@ def _owned(tensor: Tensor | Compressed, dtype: torch.dtype | None, name: str = "
 
 
 def _fill(
-    compressor: compression.Compressor, module: Any, attribute: str, name: str, saved: Tensor | Compressed
+    compressor: compression.Compressor,
+    module: Any,
+    attribute: str,
+    name: str,
+    saved: Tensor | Compressed,
+    compresses: bool,
 ) -> None:
     stand_in = getattr(module, attribute)
     is_layer = attribute == "weight" and compression.is_linear(module)
@@ -265,5 +268,5 @@ def _fill(
         compressor.swaps[module] = compression.saved_layer(module, saved)
     elif not saved.is_floating_point():
         raise ValueError(f"{name} is {saved.dtype}, a layout that sparta_tune does not read")
-    elif not (is_layer and compressor.add(module, saved.to(stand_in.dtype))):
+    elif not (compresses and is_layer and compressor.add(module, saved.to(stand_in.dtype))):
         stand_in.data = saved.to(stand_in.dtype, copy=True)

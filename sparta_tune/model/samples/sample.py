@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from sparta_tune.graph.capture import captures
+from sparta_tune.model.samples.calls import Call, plain
 from sparta_tune.model.samples.random_states import RandomStates
 from sparta_tune.model.samples.snapshot import Snapshot
 from sparta_tune.runtime.tensors import has_memory
@@ -57,6 +58,8 @@ class Sample:
         self._gpus = sorted({t.device.index for t in (*model.parameters(), *model.buffers()) if t.is_cuda})
         self._written: set[int] | None = None
         """The ids of the model's tensors that a run writes. The first run finds them."""
+        self.calls = [] if self._function else [Call("", *self._arguments)]
+        """What the model is given. A function's are those of its first run, to the outermost modules."""
         self._returns_floats = False
         self._callees: list[nn.Module] | None = None
         """The outermost modules that a function calls, if it returns no floats itself."""
@@ -124,6 +127,7 @@ class Sample:
         Those end where the tokens differ from the first run's, as a generated text may at some point.
         """
         is_first, callees = self._callees is None, list[nn.Module]()
+        names = {module: name for name, module in self.model.named_modules()} if is_first else {}
         outputs: list[Tensor] = []
         tokens: list[list[Tensor]] = []
         depth, is_comparable = 0, True
@@ -133,6 +137,8 @@ class Sample:
             depth += 1
             if depth == 1:
                 callees.append(module)
+                if is_first:
+                    self.calls.append(Call(names[module], *plain((args, kwargs))))
                 for argument in (*args, *kwargs.values()) if is_first else ():
                     self._inputs.add(argument)
                 tokens.append([t.clone() for t in tensors_in((args, kwargs)) if not t.is_floating_point()])
@@ -193,17 +199,17 @@ class Sample:
 
 def require_module(model: Any) -> nn.Module:
     if not isinstance(model, nn.Module):
-        hint = f"; {_PIPELINE}" if _is_pipeline(model) else ""
+        hint = f"; {_PIPELINE}" if is_pipeline(model) else ""
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}{hint}")
     return model
 
 
-def _is_pipeline(thing: Any) -> bool:
+def is_pipeline(thing: Any) -> bool:
     return not isinstance(thing, nn.Module) and isinstance(getattr(thing, "model", None), nn.Module)
 
 
 def _hint(inputs: Any) -> str:
-    if _is_pipeline(inputs):
+    if is_pipeline(inputs):
         return f"; {_PIPELINE}"
     parts = inputs if isinstance(inputs, list | tuple) else [inputs]
     if parts and all(isinstance(part, str) for part in parts):

@@ -34,6 +34,12 @@ class SentenceModules:
     def has_pooling(self) -> bool:
         return "Pooling" in self._kinds
 
+    @property
+    def mode(self) -> str:
+        """The tokens that the pooling reads: the "first", the "last", or else all, as by their "mean"."""
+        modes = str(self._modes()) if self.has_pooling else ""
+        return "first" if "cls" in modes else "last" if "lasttoken" in modes else "mean"
+
     def pool(self, device: str) -> Pool:
         if not self.has_pooling or self._is_mean():
             return lambda output: output[0].float().mean(1)
@@ -65,9 +71,11 @@ class SentenceModules:
         """Up to the embedding's length, which a cosine does not see."""
         if self._kinds[1:] not in (["Pooling"], ["Pooling", "Normalize"]):
             return False
-        config = json.loads(self._files[f"{self._folders[1]}/config.json"])
-        modes = {key: value for key, value in config.items() if key.startswith("pooling_mode") and value}
-        return modes in ({"pooling_mode_mean_tokens": True}, {"pooling_mode": "mean"})
+        return self._modes() in ({"pooling_mode_mean_tokens": True}, {"pooling_mode": "mean"})
+
+    def _modes(self) -> dict[str, Any]:
+        config = json.loads(self._files[f"{self._folders[self._kinds.index('Pooling')]}/config.json"])
+        return {key: value for key, value in config.items() if key.startswith("pooling_mode") and value}
 
 
 def _read(name: str, patterns: Sequence[str]) -> dict[str, bytes]:

@@ -1,0 +1,1 @@
+"""The folder of `save`: a model's weights, tokenizer, kernels and settings."""

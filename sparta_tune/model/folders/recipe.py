@@ -1,0 +1,129 @@
+"""How a module was tuned, kept on it as JSON so that `save` can write it down.
+
+It has the shapes and masks of the sample's calls, but none of their words or values.
+"""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparta_tune.model.samples.calls import Call, foreign_type
+
+_KEY = "_sparta_tune_recipe"
+_MOST_RUNS, _MOST_CALLS = 4096, 16
+_HIGHEST = 3
+"""Of integers. That keeps masks, padding and the usual marks of a start and an end, and hides every word."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    calls: list[Any]
+    """Outlines."""
+    rows: list[int]
+    backward: bool
+    fuse: bool
+    skip_padding: bool
+    obstacle: str = ""
+    """Why the calls cannot be made again, if so."""
+
+    def sample(self, device: torch.device) -> Any:
+        """What `load` takes."""
+        calls = [Call(*_filled(outline, device, {})) for outline in self.calls]
+        return lambda model: [call(model) for call in calls]
+
+    def with_keyword(self, name: str, value: Any) -> "Recipe":
+        """None takes it out."""
+        calls = []
+        for module, args, kwargs, method in self.calls:
+            others = {key: own for key, own in kwargs["dict"].items() if key != name}
+            calls.append([module, args, {"dict": others | ({} if value is None else {name: value})}, method])
+        return replace(self, calls=calls)
+
+
+def of(module: nn.Module) -> Recipe | None:
+    return Recipe(**json.loads(vars(module)[_KEY])) if _KEY in vars(module) else None
+
+
+def put(module: nn.Module, recipe: Recipe | None) -> None:
+    vars(module).pop(_KEY, None)
+    vars(module).update({_KEY: json.dumps(asdict(recipe))} if recipe else {})
+
+
+def made(
+    model: Any, calls: list[Call], rows: Iterable[int], backward: bool, fuse: bool, skip_padding: bool
+) -> Recipe:
+    foreign = next(filter(None, (foreign_type(call.arguments) for call in calls)), None)
+    if foreign and hasattr(model, "can_generate") and model.can_generate():  # that is its cache
+        given = next((call.kwargs for call in calls if isinstance(call.kwargs.get("input_ids"), Tensor)), {})
+        prompt = {
+            name: given[name] for name in ("input_ids", "attention_mask") if given.get(name) is not None
+        }
+        if prompt and "input_ids" in prompt:
+            options = {"min_new_tokens": 3, "max_new_tokens": 3}
+            calls, foreign = [Call("", (), prompt | options, "generate")], None
+    outlines = (
+        []
+        if foreign
+        else [json.dumps(_outline([call.module, *call.arguments, call.method], {}, True)) for call in calls]
+    )
+    distinct = list(map(json.loads, list(dict.fromkeys(outlines))[:_MOST_CALLS]))
+    obstacle = f"its sample passes a {foreign.__name__}" if foreign else ""
+    return Recipe(distinct, list(rows), backward, fuse, skip_padding, obstacle)
+
+
+def _outline(value: Any, seen: dict[int, int], keeps_text: bool = False) -> Any:
+    """Text stays only where it names an option. A tensor that comes twice has one number."""
+    if isinstance(value, Tensor):
+        return {"tensor": seen.setdefault(id(value), len(seen)), **_of_tensor(value.detach())}
+    if isinstance(value, list):
+        return [_outline(part, seen, keeps_text and isinstance(part, str)) for part in value]
+    if isinstance(value, tuple):
+        return {"tuple": _outline(list(value), seen)}
+    if hasattr(value, "items"):
+        names = {key: isinstance(own, str) and own.isidentifier() for key, own in value.items()}
+        return {"dict": {str(key): _outline(own, seen, names[key]) for key, own in value.items()}}
+    return " ".join("a" * len(value.split())) if isinstance(value, str) and not keeps_text else value
+
+
+def _of_tensor(tensor: Tensor) -> dict[str, Any]:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    found = {"shape": list(tensor.shape), "dtype": dtype, "is_cpu": tensor.is_cpu}
+    if tensor.is_complex():
+        return found
+    flat = tensor.flatten()
+    if tensor.is_floating_point():
+        if len(flat[:_MOST_RUNS].unique()) > 2 or not ((flat == 0) | (flat == 1) | (flat < -9000)).all():
+            return found
+    elif tensor.dtype is not torch.bool:
+        flat = flat.long().clamp(max=_HIGHEST)
+    values, counts = flat.unique_consecutive(return_counts=True)
+    runs = (
+        [values.tolist(), counts.tolist()]
+        if len(values) <= _MOST_RUNS
+        else [[flat.max().item()], [len(flat)]]
+    )
+    return found | {"runs": runs}
+
+
+def _filled(outline: Any, device: torch.device, made: dict[int, Tensor]) -> Any:
+    if isinstance(outline, list):
+        return [_filled(part, device, made) for part in outline]
+    if not isinstance(outline, dict):
+        return outline
+    if "tuple" in outline:
+        return tuple(_filled(outline["tuple"], device, made))
+    if "dict" in outline:
+        return {key: _filled(own, device, made) for key, own in outline["dict"].items()}
+    dtype = getattr(torch, outline["dtype"])
+    if "runs" in outline:
+        values, counts = outline["runs"]
+        tensor = torch.tensor(values, dtype=dtype).repeat_interleave(torch.tensor(counts, dtype=torch.int64))
+    else:
+        tensor = torch.rand(outline["shape"], generator=torch.Generator().manual_seed(0)).to(dtype)
+    return made.setdefault(
+        outline["tensor"], tensor.view(outline["shape"]).to("cpu" if outline["is_cpu"] else device)
+    )

@@ -1,0 +1,161 @@
+"""One round of pruning: what each sublayer could become, and making it so."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from sparta_tune.pruning import solvers
+from sparta_tune.pruning.structure import surgeon
+from sparta_tune.pruning.structure.allocation import Form, Option
+from sparta_tune.pruning.structure.answers import Answers, Batch
+from sparta_tune.pruning.structure.cut import Cut
+from sparta_tune.pruning.structure.sensing import Moments
+from sparta_tune.pruning.structure.streams import Streams
+from sparta_tune.pruning.structure.sublayers import Sublayer
+from sparta_tune.sparsifiers.initialisers import topk
+from sparta_tune.sparsifiers.shapers import Blocks
+
+SPARSITIES = 0.6, 0.7, 0.8, 0.9
+_OF_INT8 = {"int8": 1.0, "bfloat16": 0.01, None: 0.0}
+
+
+class Prices(Protocol):
+    runs: list[int]
+    """The patterns that have a price, as in `Form`."""
+    precisions: list[str | None]
+
+    def __call__(self, sublayer: Sublayer, form: Form) -> float: ...
+
+
+class Shrinking:
+    """Made from the `moments` of `cut` as it is, which has the `forms`."""
+
+    def __init__(self, cut: Cut, moments: dict[nn.Module, Moments], forms: Mapping[Sublayer, Form]) -> None:
+        self._cut, self._moments, self._forms = cut, dict(moments), forms
+        self._removals = {
+            one: surgeon.removal(cut.parts[one.reader], moments[one.reader], one.size)
+            for one in cut.sublayers
+            if cut.kept(one)
+        }
+
+    def options(self, prices: Prices) -> dict[Sublayer, list[Option]]:
+        return {sublayer: self._options(sublayer, prices) for sublayer in self._cut.sublayers}
+
+    def _options(self, sublayer: Sublayer, prices: Prices) -> list[Option]:
+        now = self._forms[sublayer]
+        if sublayer not in self._removals:
+            return [Option(now, prices(sublayer, now), 0.0)]
+        errors = self._removals[sublayer].errors
+        pairs = [(self._cut.parts[layer], self._moments[layer]) for layer in sublayer.layers]
+        thinning = {(now.run, now.sparsity): 0.0}
+        if runs := [run for run in prices.runs if now.run in (0, run)]:
+            sums = torch.stack([surgeon.sparsity_errors(*pair, runs, SPARSITIES) for pair in pairs]).sum(0)
+            kinds = zip(itertools.product(runs, SPARSITIES), sums.flatten().tolist(), strict=True)
+            thinning |= {kind: error for kind, error in kinds if kind[1] > now.sparsity}
+        rounding = sum(surgeon.int8_error(*pair) for pair in pairs)
+        found = []
+        for groups, kind, precision in itertools.product(errors, thinning, prices.precisions):
+            form = Form(groups, *kind, precision) if groups else Form(0, precision=prices.precisions[0])
+            rest = thinning[kind] + _OF_INT8[precision] * rounding if groups else 0.0
+            found.append(Option(form, prices(sublayer, form), errors[groups] + rest))
+        return found
+
+    def apply(self, forms: Mapping[Sublayer, Form]) -> None:
+        """Readers go last to first, as one may also write for the next."""
+        for sublayer in reversed(self._removals):
+            form, reader = forms[sublayer], self._cut.parts[sublayer.reader]
+            moments = self._moments[sublayer.reader]
+            if form.groups < self._cut.kept(sublayer):
+                kept = self._removals[sublayer].order[: form.groups].sort().values
+                columns = torch.arange(len(reader.columns), device=kept.device).view(-1, sublayer.size)[kept]
+                columns = columns.flatten()
+                weight, bias = surgeon.compensated(reader, moments, columns)
+                keep = None if reader.keep is None or not form.groups else reader.keep[:, columns]
+                self._cut.keep(sublayer, kept, weight if keep is None else weight * keep, bias)
+                if keep is not None:
+                    self._cut.parts[sublayer.reader] = replace(self._cut.parts[sublayer.reader], keep=keep)
+                self._moments[sublayer.reader] = moments.of_inputs(columns)
+        for sublayer in self._removals:
+            for layer in sublayer.layers if forms[sublayer].run else ():
+                self._thin(layer, forms[sublayer])
+
+    def _thin(self, layer: nn.Module, form: Form) -> None:
+        part = self._cut.parts[layer]
+        run = form.run if part.weight.shape[1] % form.run == 0 else 1
+
+        def select(score: Tensor) -> Tensor:
+            return topk(score[0], form.sparsity, Blocks(1, run) if run > 1 else None)[None]
+
+        if part.keep is None or part.keep.mean() > 1.01 - form.sparsity:
+            weight, mask = solvers.sparsegpt(
+                part.weight.detach()[None], self._moments[layer].gram[None], select
+            )
+            self._cut.parts[layer] = replace(part, weight=(weight * mask)[0], keep=mask[0].to(weight))
+
+    def refit(self, dense: Cut, streams: Streams, answers: Answers, batches: Sequence[Batch]) -> None:
+        """After `apply`: fit each reader to the dense stream, which also mends the drift of those before."""
+        cut = self._cut
+        sublayers = [one for one in cut.sublayers if cut.parts[one.reader].keep is None or not cut.kept(one)]
+        targets: dict[Sublayer, list[Tensor]] = {sublayer: [] for sublayer in sublayers}
+
+        def remember(sublayer: Sublayer, x: Tensor, stream: Tensor) -> None:
+            targets[sublayer].append(stream.to(dense.dtype or stream.dtype, copy=True))
+
+        with torch.no_grad(), dense.applied(), streams.watching(sublayers, remember):
+            for batch in batches:
+                answers.of(batch)
+        for sublayer in sublayers:
+            self._refit(sublayer, targets.pop(sublayer), streams, answers, batches)
+
+    def _refit(
+        self,
+        sublayer: Sublayer,
+        targets: list[Tensor],
+        streams: Streams,
+        answers: Answers,
+        batches: Sequence[Batch],
+    ) -> None:
+        cut, reader = self._cut, sublayer.reader
+        part, moments = cut.parts[reader], self._moments[reader]
+        products = torch.zeros_like(part.weight)
+        mean = part.weight.new_zeros(len(part.weight))
+        fresh = Moments()
+        for batch, target, weights in zip(batches, targets, moments.token_weights, strict=True):
+            x, stream = _first_call(lambda batch=batch: answers.of(batch), cut, streams, sublayer)  # type: ignore[misc]
+            miss = cut.own(reader, target, "rows").to(mean) - cut.own(reader, stream, "rows")
+            x, miss = (
+                t.reshape(-1, t.shape[-1])[weights > 0].to(mean)
+                for t in (cut.own(reader, x, "columns"), miss)
+            )
+            weights = weights[weights > 0]
+            fresh.add_inputs(x, weights)
+            products += (miss.T * weights) @ x
+            mean += weights @ miss
+        products, mean = (sums / moments.weight.clamp(min=1e-30) for sums in (products, mean))
+        has_bias = part.bias is not None
+        change = surgeon.solved(fresh.hessian(has_bias), products - has_bias * torch.outer(mean, fresh.mean))
+        change *= bool(cut.kept(sublayer))
+        bias = None if part.bias is None else part.bias + mean - change @ fresh.mean
+        cut.parts[reader] = replace(part, weight=part.weight + change, bias=bias)
+
+
+class _Reached(BaseException):
+    """Ends a run. No model's own code catches it."""
+
+
+def _first_call(run: Callable[[], object], cut: Cut, streams: Streams, sublayer: Sublayer) -> list[Tensor]:
+    """The input of its reader, and its stream."""
+    found: list[Tensor] = []
+
+    def stop(_: Sublayer, x: Tensor, stream: Tensor) -> None:
+        found.extend([x, stream])
+        raise _Reached
+
+    with contextlib.suppress(_Reached), torch.no_grad(), cut.applied(), streams.watching([sublayer], stop):
+        run()
+    return found
