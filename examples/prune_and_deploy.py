@@ -33,18 +33,16 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("deployed"), help="the folder to save in")
     arguments = parser.parse_args()
     folder = arguments.output
-    folder.mkdir(parents=True, exist_ok=True)
 
     # The model, batches cut from most of the text, and a measure of quality on the rest.
     task = TextModel(arguments.model, read_text(arguments.text))
     dense, sample, metric = task.model, task.sample, task.metric()
     steps = {"dense": dense}
 
-    def tune(name: str, model: Any, **options: Any) -> sparta_tune.Report:
+    def tune(name: str, model: Any, **options: Any) -> None:
         print(f"Tuning: {name}", flush=True)
         steps[name] = copy.deepcopy(model)
-        limits: Any = {"time_budget": arguments.tune, "max_trials": 4, "cache_dir": folder / "kernels"}
-        return sparta_tune.tune(steps[name], sample, **limits, **options)
+        sparta_tune.tune(steps[name], sample, time_budget=arguments.tune, max_trials=4, **options)
 
     # 1. Prune. The dense model stays, as the teacher.
     model = copy.deepcopy(dense)
@@ -60,15 +58,14 @@ def main() -> None:
 
     # 3. Tune: exactly, then in int8 and fused. The dense model gets the same chance.
     tune("tuned", model)
-    report = tune("tuned, int8", model, precision="int8", fuse=True)
+    tune("tuned, int8", model, precision="int8", fuse=True)
     tune("dense, int8", dense, precision="int8", fuse=True)
 
-    # 4. Save. An ordinary checkpoint, with its tokenizer and pooling. The winners are already there.
-    task.save(steps["tuned, int8"], folder)
+    # 4. Save. An ordinary checkpoint, with its tokenizer and pooling, and the kernels.
+    sparta_tune.save(steps["tuned, int8"], folder)
 
     # 5. Load, as a server would: nothing is searched.
-    served = steps["saved and loaded"] = type(dense).from_pretrained(folder).eval()
-    sparta_tune.load(served, sample, precision=report.precisions, fuse=True, cache_dir=folder / "kernels")
+    steps["saved and loaded"] = sparta_tune.from_pretrained(type(dense), folder)
 
     order = ["dense", "dense, int8", "pruned", "recovered", "tuned", "tuned, int8", "saved and loaded"]
     times = milliseconds(steps, sample)

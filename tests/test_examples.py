@@ -2,6 +2,7 @@
 
 import functools
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ import torch
 import sparta_tune
 from sparta_tune import sparsify
 from sparta_tune.jobs import text_models
+from sparta_tune.model.folders import recipe
+from sparta_tune.optimizing import api, serving
 from tests.model.winners import launches, seed
 from tests.pruning.models import tiny
 from tests.test_docs import PAGES
@@ -25,6 +28,7 @@ EXAMPLES = {
 def quick(monkeypatch, tmp_path, kernels_win):
     """Each model that an example tunes or loads is then called, and must run its kernels."""
     tune, load, read_text = sparta_tune.tune, sparta_tune.load, text_models.read_text
+    optimize, from_pretrained = sparta_tune.optimize, sparta_tune.from_pretrained
 
     def tuned(model, sample, **options):
         keyed = {name: options[name] for name in ("rows", "precision", "cache_dir") if name in options}
@@ -33,16 +37,38 @@ def quick(monkeypatch, tmp_path, kernels_win):
         check(model, sample, options.get("fuse"), options.get("precision"))
         return report
 
-    def loaded(model, sample, **options):
+    def loaded(model, sample=None, **options):
         report = load(model, sample, **options)
-        check(model, sample, options.get("fuse"), options.get("precision"))
+        if sample is None:
+            check_saved(model)
+        else:
+            check(model, sample, options.get("fuse"), options.get("precision"))
         return report
+
+    def opened(*arguments, **options):
+        check_saved(model := from_pretrained(*arguments, **options))
+        return model
+
+    def optimized(model, batches, **options):
+        """Its rounds have tests of their own."""
+        return optimize(model, batches[:200], **{**options, "keep": 0.9, "time_budget": 800})
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sparta_tune, "tune", tuned)
+    Path("corpus.txt").write_text(read_text(None)[:9000])
     monkeypatch.setattr(sparta_tune, "load", loaded)
+    monkeypatch.setattr(sparta_tune, "from_pretrained", opened)
+    monkeypatch.setattr(sparta_tune, "optimize", optimized)
+    monkeypatch.setattr(serving, "tune", tuned)
+    monkeypatch.setattr(api._Run, "_prune", lambda *_: None)
     monkeypatch.setattr(text_models, "read_text", lambda path: read_text(path)[:8000])
     monkeypatch.setattr(sparsify, "recover", functools.partial(sparsify.recover, steps=2))
+
+
+def check_saved(model):
+    for module in model.modules():
+        if own := recipe.of(module):
+            check(module, own.sample("cpu"), own.fuse, "int8")
 
 
 def check(model, sample, fuse, precision):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from collections import Counter
 from dataclasses import asdict
@@ -12,7 +13,7 @@ import typer
 from typer import Argument, Option
 
 from sparta_tune.cli import options
-from sparta_tune.cli.options import complain, printable
+from sparta_tune.cli.options import complain, given, printable
 
 if TYPE_CHECKING:
     from sparta_tune.jobs.results import Result
@@ -25,7 +26,8 @@ Patterns = list[str] | None
 
 def tune(
     files: Annotated[
-        list[Path], Argument(help="Mask files, checkpoints, or folders that hold a checkpoint.")
+        list[Path],
+        Argument(help="Mask files, checkpoints, folders that hold one, or hub names such as org/name."),
     ],
     rows: Annotated[str, Option(help="Row counts (batch x tokens) to tune for, such as 1,128.")],
     dtype: Annotated[str | None, Option(help="Default: each tensor's own, and float32 for a mask.")] = None,
@@ -47,6 +49,10 @@ def tune(
     scheduler: options.Scheduler = None,
     as_json: options.Json = False,
     precision: options.Precision = None,
+    fuse: Annotated[
+        bool, Option("--fuse", help="Build each Hugging Face text model, and fuse it across its layers too.")
+    ] = False,
+    tokens: Annotated[int | None, Option(help="With --fuse: the length of a sequence. Default: 128.")] = None,
 ) -> None:
     """Tune the pruned linear layers in mask files and checkpoints."""
     try:
@@ -55,10 +61,18 @@ def tune(
         raise ValueError(f"--rows: expected whole numbers such as 1,128, found {rows!r}") from None
     from sparta_tune.jobs.spec import make_job
 
-    task = _given(files=files, rows=counts, dtype=dtype, device=device, transposed=transposed)
-    task |= _given(include=include, exclude=exclude, backward=backward, tf32=tf32, precision=precision)
+    task = given(rows=counts, dtype=dtype, device=device, backward=backward, precision=precision)
+    of_files = given(transposed=transposed, include=include, exclude=exclude, tf32=tf32)
+    if fuse and of_files:
+        raise ValueError(f"--{min(of_files)} does not go with --fuse, which takes the model as it is")
+    if tokens is not None and not fuse:
+        raise ValueError("--tokens needs --fuse")
+    if fuse:
+        tasks = [task | given(model=str(path), fuse=True, tokens=tokens) for path in files]
+    else:
+        tasks = [task | of_files | {"files": list(map(_fetched, files))}]
     settings = _settings(threads, time_budget, max_trials, algo, force, cache_dir, logs)
-    _run(make_job({"task": [task], **settings}, Path()), Path(), scheduler, as_json)
+    _run(make_job({"task": tasks, **settings}, Path()), Path(), scheduler, as_json)
 
 
 def run(
@@ -81,15 +95,29 @@ def run(
     from sparta_tune.jobs.spec import read_job
 
     settings = _settings(threads, time_budget, max_trials, algo, force, cache_dir, logs)
-    checked = read_job(job, _given(precision=precision, max_error=max_error, fuse=fuse), **settings)
+    checked = read_job(job, given(precision=precision, max_error=max_error, fuse=fuse), **settings)
     if check:
         print(json.dumps(checked.model_dump(mode="json", exclude_defaults=True), indent=1))
     else:
         _run(checked, job.parent, scheduler, as_json)
 
 
-def _given(**values: Any) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None and value is not False}
+def _fetched(path: Path) -> Path:
+    """What looks like `org/name`, and like no path, is downloaded."""
+    from sparta_tune.checkpoints import CHECKPOINT_SUFFIXES
+    from sparta_tune.masks.files import SUFFIXES
+
+    is_file = path.name.lower().endswith(SUFFIXES + CHECKPOINT_SUFFIXES)
+    if is_file or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path.as_posix()) or path.parent.exists():
+        return path
+    from sparta_tune.jobs.results import one_line
+    from sparta_tune.model.folders.manifest import NAME
+    from sparta_tune.model.pretrained.loading import folder_of
+
+    try:
+        return folder_of(path.as_posix(), {}, NAME)
+    except Exception as error:  # the hub has many kinds
+        raise ValueError(f"there is no folder {str(path)!r}, and the hub gives {one_line(error)}") from None
 
 
 def _settings(
@@ -101,8 +129,8 @@ def _settings(
     cache_dir: Path | None,
     logs: Path | None,
 ) -> dict[str, Any]:
-    folders = _given(cache_dir=cache_dir, logs=logs)
-    search = _given(threads=threads, time_budget=time_budget, max_trials=max_trials, algo=algo, force=force)
+    folders = given(cache_dir=cache_dir, logs=logs)
+    search = given(threads=threads, time_budget=time_budget, max_trials=max_trials, algo=algo, force=force)
     return search | {name: Path(os.path.expanduser(path)).absolute() for name, path in folders.items()}
 
 

@@ -10,12 +10,14 @@ import sparta_tune
 from sparta_tune.cli import cache
 from sparta_tune.cli.inspection import doctor, report, show
 from sparta_tune.cli.jobs import run, tune
+from sparta_tune.cli.optimize import optimize
 from sparta_tune.cli.options import complain
 from sparta_tune.cli.sweep import sweep
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
+app.command()(optimize)
 app.command()(tune)
 app.command()(run)
 app.command()(sweep)
@@ -37,7 +39,7 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, help="Print the release.")
     ] = False,
 ) -> None:
-    """Tune sparse kernels ahead of time, and ship them."""
+    """Make a model fast: prune it, tune its kernels ahead of time, and ship them."""
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -2,9 +2,11 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
+
+_PLOTS = (".png", ".svg", ".pdf")
 
 CacheDir = Annotated[
     Path | None, Option(help="The cache. Default: $SPARTA_TUNE_CACHE, else the user's cache directory.")
@@ -24,6 +26,18 @@ Logs = Annotated[Path | None, Option(help="The folder for trial logs. Default: .
 Scheduler = Annotated[
     str | None, Option(metavar="ADDRESS", help="Spread the job over the Dask cluster with this scheduler.")
 ]
+
+
+def given(**values: Any) -> dict[str, Any]:
+    """The options that were."""
+    return {name: value for name, value in values.items() if value is not None and value is not False}
+
+
+def require_plot(plot: Path | None) -> None:
+    if plot and plot.suffix.lower() not in _PLOTS:
+        raise ValueError(f"--plot: expected a name that ends in {', '.join(_PLOTS)}, found {str(plot)!r}")
+    if plot and not plot.parent.is_dir():
+        raise ValueError(f"--plot: there is no folder {str(plot.parent)!r}")
 
 
 def printable(text: str) -> str:

@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from sparta_tune.cli import options
-from sparta_tune.cli.options import printable
+from sparta_tune.cli.options import printable, require_plot
 
 if TYPE_CHECKING:
     from sparta_tune.jobs.sweep import Point
     from sparta_tune.jobs.text_models import TextModel
 
 _METHODS = ("topk", "wanda", "sparsegpt")
-_PLOTS = (".png", ".svg", ".pdf")
 _DTYPES = ("float32", "float16", "bfloat16", "float64")
 
 
@@ -71,10 +70,7 @@ def sweep(
         ]
     if method not in (None, *_METHODS):
         raise ValueError(f"--method: expected one of {', '.join(_METHODS)}, found {method!r}")
-    if plot and plot.suffix.lower() not in _PLOTS:
-        raise ValueError(f"--plot: expected a name that ends in {', '.join(_PLOTS)}, found {str(plot)!r}")
-    if plot and not plot.parent.is_dir():
-        raise ValueError(f"--plot: there is no folder {str(plot.parent)!r}")
+    require_plot(plot)
     is_shape = re.fullmatch("[-0-9xX ]*", target) is not None
     is_factory = ":" in target and not Path(target).is_dir()
     if is_factory and (dtype or device):

@@ -6,8 +6,8 @@ from typing import Any
 
 from sparta_tune.graph.capture import captures
 from sparta_tune.jobs.results import Item, Result, one_line, result_of
-from sparta_tune.jobs.spec import FactoryTask, Job, imported
-from sparta_tune.jobs.tasks import model_from, model_name, verdicts
+from sparta_tune.jobs.spec import Job, WholeTask
+from sparta_tune.jobs.tasks import built, model_name, verdicts
 from sparta_tune.model.binding import winners
 from sparta_tune.model.binding.survey import Survey, Task
 from sparta_tune.model.binding.winners import Outcomes
@@ -40,7 +40,7 @@ def finish(job: Job, folder: Path, tuner: Tuner, failed: set[str]) -> Iterator[R
 
 def region_items(job: Job, folder: Path, tuner: Tuner) -> Iterator[Item]:
     """The problems of the regions of a job that has been run."""
-    fuses = any(isinstance(task, FactoryTask) and task.fuse for task in job.task)
+    fuses = any(isinstance(task, WholeTask) and task.fuse for task in job.task)
     judged = (
         {verdict.task: verdict.precisions for verdict in verdicts(job, folder, tuner, ())} if fuses else {}
     )
@@ -48,15 +48,15 @@ def region_items(job: Job, folder: Path, tuner: Tuner) -> Iterator[Item]:
         yield from (item for item, _ in _regions(task, label, precision, folder, tuner, search=False)[0])
 
 
-def _fused_tasks(job: Job, judged: dict[str, Any]) -> Iterator[tuple[str, FactoryTask, Precision]]:
+def _fused_tasks(job: Job, judged: dict[str, Any]) -> Iterator[tuple[str, WholeTask, Precision]]:
     for index, task in enumerate(job.task):
         label = task.name or f"task {index + 1}"
-        if isinstance(task, FactoryTask) and task.fuse:
+        if isinstance(task, WholeTask) and task.fuse:
             yield label, task, judged.get(label) or task.precision
 
 
 def _regions(
-    task: FactoryTask, label: str, precision: Precision, folder: Path, tuner: Tuner, search: bool
+    task: WholeTask, label: str, precision: Precision, folder: Path, tuner: Tuner, search: bool
 ) -> tuple[list[tuple[Item, Outcome]], list[str]]:
     def look_up(tasks: list[Task]) -> Outcomes:
         return {each: tuner.lookup(each.problem, each.device) for each in tasks}
@@ -70,8 +70,7 @@ def _regions(
             raise KeyboardInterrupt
         return outcomes
 
-    with imported(task.factory, folder) as factory:
-        model, inputs = model_from(factory, task.factory)
+    with built(task, folder) as (model, inputs):
         with Survey(
             model, inputs, None, task.rows, task.backward, precision, skip_padding=task.skip_padding
         ) as survey:

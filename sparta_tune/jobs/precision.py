@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from sparta_tune.jobs.results import Result
-from sparta_tune.jobs.spec import FactoryTask
+from sparta_tune.jobs.spec import WholeTask
 from sparta_tune.model.binding import winners
 from sparta_tune.model.binding.survey import Survey, Task
 from sparta_tune.model.judging import accuracy
@@ -36,7 +36,7 @@ def at_each_precision(survey: Survey) -> list[Task]:
     return list(dict.fromkeys(tasks))
 
 
-def judge(tuner: Tuner, model: nn.Module, inputs: Any, task: FactoryTask, result: Result) -> Result:
+def judge(tuner: Tuner, model: nn.Module, inputs: Any, task: WholeTask, result: Result) -> Result:
     """Run the model on its cached winners, and raise layers until its error is within `task.max_error`."""
     assert task.max_error is not None
 

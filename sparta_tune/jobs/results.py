@@ -53,6 +53,8 @@ class Result:
     error: float | None = None
     precisions: dict[str, str | None] = field(default_factory=dict)
     """With `error`, in a model's own result under `max_error`: what to give `load` as `precision`."""
+    quality: float | None = None
+    """Of a model that was optimized."""
 
 
 def result_of(item: Item, outcome: Outcome, trials: int) -> Result:

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
+from sparta_tune.jobs import optimizing
 from sparta_tune.jobs.cluster import solve_remotely
 from sparta_tune.jobs.fusion import finish
 from sparta_tune.jobs.results import Item, Result, one_line, result_of
@@ -31,6 +32,7 @@ def run_job(job: Job, folder: Path, scheduler: str | None = None) -> Iterator[Re
                     failed.add(result.task)
                 yield result
         yield from finish(job, folder, tuner, failed)
+        yield from optimizing.results(job, tuner)
     yield from (Result("", "", "skipped", note) for note in tuner.notes)
     if cache.unwritten:
         yield Result("", "", "failed", f"{cache.unwritten} entries could not be written to {cache.folder}")

@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import os
 import pkgutil
+import re
 import sys
 import tomllib
 from collections.abc import Callable, Iterator
@@ -34,10 +35,23 @@ def _path(text: Any, info: ValidationInfo) -> Path:
     return Path(info.context["folder"], os.path.expanduser(path))  # Path's own raises at an unknown user
 
 
-def _file(path: Path, suffixes: tuple[str, ...]) -> Path:
+def _model_name(text: Any, info: ValidationInfo) -> str:
+    """A folder, or else a name on the hub."""
+    if (path := _path(text, info)).is_dir() and text:
+        return str(path)
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", str(text)) or path.exists():
+        raise ValueError(f"{str(text)!r} is neither a model's folder nor a name on the hub")
+    return str(text)
+
+
+def _existing(path: Path) -> Path:
     if not path.exists():
         raise ValueError(f"there is no file {str(path)!r}")
-    if not path.name.lower().endswith(suffixes):
+    return path
+
+
+def _file(path: Path, suffixes: tuple[str, ...]) -> Path:
+    if not _existing(path).name.lower().endswith(suffixes):
         raise ValueError(f"{str(path)!r} is not a supported file: expected one of {', '.join(suffixes)}")
     return path
 
@@ -72,6 +86,8 @@ Rows = Annotated[list[Annotated[int, Field(gt=0, le=MOST_ROWS)]], BeforeValidato
 Patterns = Annotated[list[str], BeforeValidator(_listed)]
 Shape = Annotated[list[PositiveInt], Field(min_length=1)]
 Dtype = Literal["float32", "float16", "bfloat16", "float64"]
+Device = Annotated[str, Field(pattern=r"^(cpu|cuda|cuda:[0-9]{1,2})$")]
+ModelName = Annotated[str, BeforeValidator(_model_name)]
 
 
 class _Table(pydantic.BaseModel, extra="forbid", strict=True, frozen=True):
@@ -86,7 +102,7 @@ class _Task(_Table, frozen=True):
 
 class _PlacedTask(_Task, frozen=True):
     dtype: Dtype | None = None
-    device: Annotated[str, Field(pattern=r"^(cpu|cuda|cuda:[0-9]{1,2})$")] = "cpu"
+    device: Device = "cpu"
     tf32: bool = False
 
 
@@ -145,14 +161,29 @@ class OperatorTask(_PlacedTask, frozen=True):
         return self
 
 
-class FactoryTask(_Task, frozen=True):
-    """A model and its sample inputs, which a function of no arguments returns."""
+class WholeTask(_Task, frozen=True):
+    """One that builds the model itself."""
 
-    factory: Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]
     rows: Rows = []
     max_error: Annotated[float, Field(ge=0)] | None = None
     fuse: bool = False
     skip_padding: bool = False
+
+
+class ModelTask(WholeTask, frozen=True):
+    """A Hugging Face text model, on `rows` tokens at a time."""
+
+    model: ModelName
+    rows: Annotated[Rows, Field(min_length=1)]
+    tokens: PositiveInt = 128
+    dtype: Dtype | None = None
+    device: Device = "cpu"
+
+
+class FactoryTask(WholeTask, frozen=True):
+    """A model and its sample inputs, which a function of no arguments returns."""
+
+    factory: Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]
 
     @pydantic.field_validator("factory")
     @classmethod
@@ -168,12 +199,30 @@ class FactoryTask(_Task, frozen=True):
         return name
 
 
-Task = FilesTask | OperatorTask | FactoryTask
-_KINDS = ("files", "operator", "factory")
+class OptimizeTask(_Table, frozen=True):
+    """From a dense Hugging Face text model and files of text to a saved folder."""
+
+    name: str = ""
+    optimize: ModelName
+    text: Annotated[
+        list[Annotated[AnyPath, AfterValidator(_existing)]], BeforeValidator(_listed), Field(min_length=1)
+    ]
+    out: AnyPath
+    keep: Annotated[float, Field(gt=0, le=1)] = 0.99
+    time_budget: Annotated[pydantic.FiniteFloat, Field(gt=0)] = 900
+    precision: Annotated[str | None, BeforeValidator(_precision)] = "int8"
+    columns: Annotated[Patterns, Field(max_length=2)] = []
+    label: str | None = None
+    skip_padding: bool = False
+    device: Device = "cpu"
+
+
+Task = FilesTask | OperatorTask | FactoryTask | ModelTask | OptimizeTask
+_KINDS = ("files", "operator", "factory", "model", "optimize")
 
 
 def _kind(table: Any) -> str | None:
-    keys = vars(table) if isinstance(table, _Task) else table  # it is asked when a job is printed, too
+    keys = vars(table) if isinstance(table, _Table) else table  # it is asked when a job is printed, too
     named = [kind for kind in _KINDS if isinstance(keys, dict) and kind in keys]
     return named[0] if len(named) == 1 else None
 
@@ -192,7 +241,9 @@ class Job(_Table, frozen=True):
             Annotated[
                 Annotated[FilesTask, Tag("files")]
                 | Annotated[OperatorTask, Tag("operator")]
-                | Annotated[FactoryTask, Tag("factory")],
+                | Annotated[FactoryTask, Tag("factory")]
+                | Annotated[ModelTask, Tag("model")]
+                | Annotated[OptimizeTask, Tag("optimize")],
                 Discriminator(_kind),
             ]
         ],
@@ -274,6 +325,10 @@ def _explain(fault: Any, in_file: bool) -> str:
     else:
         what = f"{fault['msg'][0].lower()}{fault['msg'][1:]}, found {fault['input']!r:.60}"
     if not in_file:
-        return what if names[-1] == "files" else f"--{names[-1].replace('_', '-')}: {what}"
+        return (
+            what
+            if names[-1] in ("files", "model", "optimize")
+            else f"--{names[-1].replace('_', '-')}: {what}"
+        )
     where = f"task {place[1] + 1}" if place[0] == "task" and len(place) > 1 else ""
     return f"{', '.join(filter(None, [where, *names[bool(where) :]]))}: {what}"

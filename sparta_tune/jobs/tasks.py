@@ -1,6 +1,8 @@
 """From a job's tasks to the problems that they pose, one at a time, so that memory stays flat."""
 
+import contextlib
 import math
+import sys
 from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +15,18 @@ import sparta_tune.nn
 from sparta_tune.jobs.file_tasks import device_of, of_files, uses_tf32
 from sparta_tune.jobs.precision import at_each_precision, judge
 from sparta_tune.jobs.results import Item, Result, one_line
-from sparta_tune.jobs.spec import FactoryTask, FilesTask, Job, OperatorTask, Task, imported
+from sparta_tune.jobs.spec import (
+    FactoryTask,
+    FilesTask,
+    Job,
+    ModelTask,
+    OperatorTask,
+    OptimizeTask,
+    Task,
+    WholeTask,
+    imported,
+)
+from sparta_tune.jobs.text_models import TextModel, read_text
 from sparta_tune.masks import Mask
 from sparta_tune.model.binding.survey import Survey
 from sparta_tune.model.judging.accuracy import require_output
@@ -46,11 +59,11 @@ def verdicts(job: Job, folder: Path, tuner: Tuner, failed: Container[str]) -> It
     """A result for each model that has a `max_error`, after the job, unless its task is in `failed`."""
     for index, task in enumerate(job.task):
         label = task.name or f"task {index + 1}"
-        if isinstance(task, FactoryTask) and task.max_error is not None and label not in failed:
+        if isinstance(task, WholeTask) and task.max_error is not None and label not in failed:
             result = Result(label, model_name(task), "tuned")
             try:
-                with imported(task.factory, folder) as factory:
-                    result = judge(tuner, *model_from(factory, task.factory), task, result)
+                with built(task, folder) as made:
+                    result = judge(tuner, *made, task, result)
             except (Exception, SystemExit) as error:
                 result = replace(result, status="failed", reason=one_line(error))
             yield result
@@ -59,7 +72,9 @@ def verdicts(job: Job, folder: Path, tuner: Tuner, failed: Container[str]) -> It
 def _of_task(task: Task, label: str, folder: Path) -> Iterator[Item | Result]:
     if isinstance(task, FilesTask):
         return of_files(task, label)
-    return _of_factory(task, label, folder) if isinstance(task, FactoryTask) else _of_operator(task, label)
+    if isinstance(task, OptimizeTask):
+        return iter(())  # its problems are known only once it has pruned
+    return _of_whole(task, label, folder) if isinstance(task, WholeTask) else _of_operator(task, label)
 
 
 def _of_operator(task: OperatorTask, label: str) -> Iterator[Item | Result]:
@@ -105,21 +120,37 @@ def model_from(factory: Callable[[], Any], name: str) -> tuple[nn.Module, Any]:
     return made
 
 
-def _of_factory(task: FactoryTask, label: str, folder: Path) -> Iterator[Item | Result]:
-    with imported(task.factory, folder) as factory:
-        found = list(_of_model(*model_from(factory, task.factory), task.rows, task, label))
+@contextlib.contextmanager
+def built(task: WholeTask, folder: Path) -> Iterator[tuple[nn.Module, Any]]:
+    """The model and its sample inputs."""
+    if isinstance(task, FactoryTask):
+        with imported(task.factory, folder) as factory:
+            yield model_from(factory, task.factory)
+    else:
+        assert isinstance(task, ModelTask)
+        with contextlib.redirect_stdout(sys.stderr):
+            text = TextModel(task.model, read_text(None), task.dtype or "auto", task.device)
+        yield text.model, text.sample_of(task.rows, task.tokens)
+
+
+def _of_whole(task: WholeTask, label: str, folder: Path) -> Iterator[Item | Result]:
+    with built(task, folder) as made:
+        found = list(_of_model(*made, task.rows, task, label))
     yield from (replace(each, name=f"{model_name(task)}/{each.name}".removesuffix("/")) for each in found)
 
 
-def model_name(task: FactoryTask) -> str:
+def model_name(task: WholeTask) -> str:
     """What its layers' names start with, since layers of different models may have one name."""
-    return task.name or task.factory.partition(":")[2]
+    own = task.factory.partition(":")[2] if isinstance(task, FactoryTask) else vars(task)["model"]
+    return task.name or str(own)
 
 
-def _of_model(model: Any, inputs: Any, rows: list[int], asked: Task, label: str) -> Iterator[Item | Result]:
+def _of_model(
+    model: Any, inputs: Any, rows: list[int], asked: OperatorTask | WholeTask, label: str
+) -> Iterator[Item | Result]:
     with Survey(model, inputs, None, rows, asked.backward, asked.precision) as survey:
-        require_output(survey, asked.max_error if isinstance(asked, FactoryTask) else None)
-        is_judged = isinstance(asked, FactoryTask) and asked.max_error != math.inf  # by `load`, at least
+        require_output(survey, asked.max_error if isinstance(asked, WholeTask) else None)
+        is_judged = isinstance(asked, WholeTask) and asked.max_error != math.inf  # by `load`, at least
         tasks = at_each_precision(survey) if is_judged else survey.tasks
     survey.undo()
     size = survey.weight_bytes

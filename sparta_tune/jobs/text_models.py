@@ -1,7 +1,7 @@
 """A Hugging Face text model with all that pruning it takes: batches cut from plain text, and a metric."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -34,6 +34,20 @@ def read_text(path: str | os.PathLike[str] | None) -> str:
     return read_start(path, _MOST_CHARACTERS)
 
 
+def class_of(name: str, modules: SentenceModules) -> Any:
+    """The class of transformers that a text model was saved from."""
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    kind = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
+    if config.is_encoder_decoder or getattr(kind, "main_input_name", "input_ids") != "input_ids":
+        raise ValueError(
+            f"{kind.__name__} does not run on text alone: "
+            "give a module:function that returns the model and its sample inputs"
+        )
+    return transformers.AutoModel if modules.has_pooling else kind  # whatever head it began with
+
+
 class TextModel:
     """A language model or an encoder, with or without a head. Code from its repository is never run."""
 
@@ -41,15 +55,8 @@ class TextModel:
         import transformers
 
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        kind = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
-        if config.is_encoder_decoder or getattr(kind, "main_input_name", "input_ids") != "input_ids":
-            raise ValueError(
-                f"{kind.__name__} does not run on text alone: "
-                "give a module:function that returns the model and its sample inputs"
-            )
         self._modules, self._device = SentenceModules(str(name)), device
-        if self._modules.has_pooling and issubclass(kind, transformers.GenerationMixin):
-            kind = transformers.AutoModel  # an embedding model that began as a language model
+        kind = class_of(name, self._modules)
         self._generates = issubclass(kind, transformers.GenerationMixin)
         length = _LENGTHS["language model" if self._generates else "encoder"]
         length = min(length, getattr(config, "max_position_embeddings", length))
@@ -67,6 +74,15 @@ class TextModel:
     def calibration(self, tokens: int | None = CALIBRATION_TOKENS) -> list[Batch]:
         """From the first four fifths of the text. None takes all of that."""
         return self._batches(self._parts[0], tokens)
+
+    def sample_of(self, rows: Sequence[int], tokens: int) -> Callable[[nn.Module], Any]:
+        """A call for each count of rows, in sequences of at most `tokens`."""
+        words, calls = self._parts[0].flatten(), []
+        for count in rows:
+            shape = max(1, count // tokens), min(count, tokens)
+            ids = words[torch.arange(shape[0] * shape[1]) % len(words)].view(shape)
+            calls.append({"input_ids": ids, "attention_mask": torch.ones_like(ids)})
+        return lambda model: [model(**call) for call in calls]
 
     def heads(self) -> list[str]:
         """The layers on top, which are small or sensitive, and are best left dense."""

@@ -15,16 +15,17 @@ from sparta_tune.model.folders.manifest import Manifest, Tuned
 from sparta_tune.model.layers import discovery
 from sparta_tune.model.layers.precision import Precision, Precisions
 from sparta_tune.model.pretrained import loading
-from sparta_tune.model.samples.sample import is_pipeline, require_module
+from sparta_tune.model.samples.sample import Sample, is_pipeline, require_module
 from sparta_tune.runtime.layer import Layer
 from sparta_tune.store import Cache
 
 
-def save(model: Any, folder: str | os.PathLike[str]) -> None:
+def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
     """Write a folder with the weights, any tokenizer and pooling, the kernels and how they were tuned.
 
     `from_pretrained` opens it, or `load(model, cache_dir=folder)` for a plain torch model. `folder` is new,
-    empty or one that was saved before, and after an error it is as it was.
+    empty or one that was saved before, and after an error it is as it was. `tokenizer` is by default the
+    model's own, or the one under the name that it was loaded by.
     """
     pipeline, model = (model, model.model) if is_pipeline(model) else (None, require_module(model))
     device = str(next(model.parameters(), torch.zeros(())).device)
@@ -33,7 +34,7 @@ def save(model: Any, folder: str | os.PathLike[str]) -> None:
         sparta_tune.__version__, library, type(model).__name__, device, options, _tuned(model), {}
     )
     with staging.staged(Path(folder).expanduser()) as new:
-        weights.write(model, pipeline, new)
+        weights.write(model, pipeline, tokenizer, new)
         weights.require_same(model, new, saved)
         _write_kernels(model, saved.tuned, new)
         saved.write(new)
@@ -46,10 +47,10 @@ def _tuned(model: nn.Module) -> list[Tuned]:
         if (own := recipe.of(module)) and not any(
             f"{name}.".startswith(f"{t.name}.".lstrip(".")) for t in found
         ):
-            if own.obstacle:
+            if obstacle := own.obstacle or _refusal(module, own):
                 raise ValueError(
-                    f"{name or 'the model'} cannot be saved with its kernels, as {own.obstacle}, which "
-                    "cannot be written down. Tune it on tensors and simple values"
+                    f"{name or 'the model'} cannot be saved with its kernels, as {obstacle}. Save its "
+                    "weights as usual, and give load its sample and the cache"
                 )
             precisions = {site.name: site.operator.slots[0].precision for site in discovery.sites(module)}
             found.append(
@@ -58,6 +59,16 @@ def _tuned(model: nn.Module) -> list[Tuned]:
     if not found and (captures(model) or any(s.operator.slots[0].active for s in discovery.sites(model))):
         raise ValueError("the model's kernels are from an earlier release: call load on it, and then save it")
     return found
+
+
+def _refusal(module: nn.Module, own: recipe.Recipe) -> str:
+    sample = Sample(module, own.sample(next(module.parameters(), torch.zeros(())).device))
+    try:
+        with sample.undisturbed():
+            sample.run()
+    except Exception as error:
+        return f"it does not run on other values of its sample's shapes ({error!r:.200})"
+    return ""
 
 
 def _write_kernels(model: nn.Module, tuned: list[Tuned], folder: Path) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sparta_tune.pruning.structure.answers import EMBEDDINGS, LABELS
 
-_FOLDS = 8
+_FOLDS, _MOST_COLUMNS, _MOST_RANKED = 8, 16, 10_000
 _LEAST_RANKED, _MOST_NEEDED = 32, 1000
 _RARE = 3
 """Answers of the commonest label count for at most this many of the others, less one."""
@@ -22,14 +22,14 @@ class Agreement(NamedTuple):
 
 
 def least_answers(kind: str, keep: float) -> int:
-    """With fewer labels, a single one that differs would be more than `keep` allows."""
-    return math.ceil(1 / max(1 - keep, 1 / _MOST_NEEDED) - 1e-9) if kind == LABELS else _LEAST_RANKED
+    """With fewer labels, a model that changed none of them could still be below `keep`."""
+    return math.ceil(2 / max(1 - keep, 1 / _MOST_NEEDED) - 1e-9) if kind == LABELS else _LEAST_RANKED
 
 
 def telling(kind: str, dense: Tensor) -> int:
     """How many answers these count for. A tagger must not do well by calling every word nothing."""
     if kind != LABELS:
-        return len(dense.unique(dim=0))
+        return len(dense[:_MOST_RANKED, :_MOST_COLUMNS].unique(dim=0))
     return min(len(dense), _RARE * (len(dense) - int(dense.bincount().max())))
 
 
@@ -37,15 +37,16 @@ def agreement(kind: str, ours: Tensor, dense: Tensor) -> Agreement:
     """Of labels, or of rows of scores or of embeddings."""
     if kind == LABELS:
         changed, count = int((ours != dense).sum()), max(1, telling(kind, dense))
-        return Agreement(max(0.0, 1 - changed / count), math.sqrt(changed) / count)
+        return Agreement(max(0.0, 1 - changed / count), math.sqrt(changed + 1) / count)
     if kind == EMBEDDINGS:
         others = _neighbours(dense)
         return _order(_cosines(ours, ours, others), _cosines(dense, dense, others))
-    columns = [_order(a[:, None], b[:, None]) for a, b in zip(ours.T, dense.T, strict=True)]
+    pairs = list(zip(ours.T[:, :_MOST_RANKED], dense.T[:, :_MOST_RANKED], strict=True))
+    columns = [_order(a[:, None], b[:, None]) for a, b in pairs[:: -(-len(pairs) // _MOST_COLUMNS)]]
     return Agreement(*torch.tensor(columns).mean(0).tolist())
 
 
-def agreement_with_index(ours: Tensor, dense: Tensor) -> float:
+def with_index(ours: Tensor, dense: Tensor) -> float:
     """That of our queries, in an index that is the dense model's, or that has had as many of ours added."""
     others, mixed = _neighbours(dense), dense.where(torch.arange(len(dense))[:, None] % 2 == 0, ours)
     expected = _cosines(dense, dense, others)

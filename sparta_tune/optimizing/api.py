@@ -31,10 +31,12 @@ from sparta_tune.pruning.structure.sublayers import hooked
 from sparta_tune.store import Cache
 from sparta_tune.tuning import Settings, Tuner
 
-_JUDGING, _UNPRUNED, _PRICING, _FINALISTS = 0.015, 0.35, 0.03, 0.45
+_READING, _JUDGING, _UNPRUNED, _PRICING, _FINALISTS = 0.03, 0.015, 0.35, 0.03, 0.45
 """The shares of the budget that these may take."""
 _LAYER_SECONDS, _SUBLAYER_SECONDS = 0.5, 2.0
 """About what a trial takes for each, where no kernel is cached."""
+_WORTH_IT = 1.03
+"""How much faster a model must be than one that is changed less."""
 _SECONDS_A_TRIAL = 600
 """Of the budget, for each candidate that a kernel's search measures."""
 
@@ -109,12 +111,15 @@ class _Run:
     def prepare(self, batches: Any, metric: Any, sample_inputs: Any, skip_padding: bool) -> Serving:
         """All that can refuse the input."""
         subject, self._trials = self.subject, max(1, min(4, round(self.budget / _SECONDS_A_TRIAL)))
-        self._corpus = corpus.read(
-            subject, batches, 0 if metric else agreement.least_answers(LABELS, self.keep)
-        )
+        least = 0 if metric else agreement.least_answers(LABELS, self.keep)
+        self._corpus = corpus.read(subject, batches, least, _READING * self.budget)
         self._sample = self._corpus.sample if sample_inputs is None else subject.given_sample(sample_inputs)
         with self._studying():
             first = self._corpus.example
+            try:
+                first.run(subject.model)
+            except Exception as error:
+                raise Sample(subject.model, (), first.name).rejection(error) from error
             answers = Answers(subject.model, first, subject.pooling)
             self.say("judging the dense model")
             score = functools.partial(metric, subject.given) if metric else None
@@ -123,7 +128,7 @@ class _Run:
         self._serving = Serving(
             subject, self._anatomy, self._sample, skip_padding, self.cache_dir, self._trials
         )
-        self._tried, self._attempts, self._notes = list[Tried](), list[Attempt](), list[str]()
+        self._tried, self._attempts, self._notes = list[Tried](), list[Attempt](), self._corpus.notes
         self._served: Tried | None = None
         return self._serving
 
@@ -147,8 +152,9 @@ class _Run:
             self._notes.append("Nothing was pruned: time_budget ran out. Give it more.")
         else:
             self._prune(precisions, unpruned.verdict.loss * (precisions[0] == precision), until)
-        if not any(map(self._passes, self._tried)) and precision and self._left > self._reloading:
-            self._serve(None, precisions[0], self._left)
+        for higher in order[order.index(precision) + 1 :]:
+            if not any(map(self._passes, self._tried)) and self._left > self._reloading:
+                self._serve(None, higher, self._left)
 
     def _prune(self, precisions: list[str | None], rounding: float, until: float) -> None:
         self._serving.untouched()
@@ -159,12 +165,14 @@ class _Run:
             Cache(self.cache_dir), Settings(max_trials=self._trials, time_budget=3 * seconds)
         ) as tuner:
             rates.measure(tuner, self._anatomy.sublayers, max(rows), seconds)
-        search = Search(self._anatomy, self._corpus, self._judge, rates, rows, self.keep, rounding, self.say)
+        parts = self._anatomy, self._corpus, self._judge, rates
+        search = Search(*parts, rows, self.keep, rounding, self.say, until)
         self._attempts = search.attempts
         with self._studying():
-            search.run(until)
-        needed = 0.0
-        for attempt in search.passing():
+            search.run()
+        finalists, needed = search.passing(), 0.0
+        del search
+        for attempt in finalists:
             if self._left < needed:
                 break
             start = time.monotonic()
@@ -177,13 +185,9 @@ class _Run:
 
     def finish(self) -> OptimizeReport:
         """Leaves the best in the model. One that has to be tuned again is judged again."""
-        while True:
-            gains = [one for one in self._tried if self._passes(one) and (one.report.speedup or 0) > 1]
-            best = max(gains, key=lambda one: one.report.speedup or 0, default=None)
-            if best is None or best is self._served:
-                break
+        if (best := self._best(self._tried)) and best is not self._served:
             self._tried.remove(best)
-            self._serve(best.attempt, best.precision, max(self._left, self._reloading))
+            best = self._best([self._serve(best.attempt, best.precision, max(self._left, self._reloading))])
         if best is None:
             self._serving.untouched()
         found = report_of(
@@ -203,6 +207,13 @@ class _Run:
             self._served = Tried(attempt, lowest, report, self._judge())
         self._tried.append(self._served)
         return self._served
+
+    def _best(self, tried: list[Tried]) -> Tried | None:
+        best, speedup = None, 1.0
+        for one in sorted(filter(self._passes, tried), key=lambda one: -one.price):
+            if (one.report.speedup or 0) > _WORTH_IT * speedup:
+                best, speedup = one, one.report.speedup or 0
+        return best
 
     def _passes(self, tried: Tried) -> bool:
         return self._judge.quality(tried.verdict) >= self.keep

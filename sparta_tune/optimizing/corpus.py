@@ -1,7 +1,9 @@
 """The user's data, in a part to learn from and a part that only judges."""
 
+import contextlib
 import itertools
 import random
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +24,7 @@ from sparta_tune.torch_internals import map_tensors
 
 MOST_TOKENS, MOST_ROWS, MOST_BYTES = 2_000_000, 100_000, 512 << 20
 """No more is read: of tokens and their rows, or of any other tensors."""
-_HELD_OUT = 5
+_HELD_OUT, _EXAMPLE_TOKENS = 5, 16
 _USUAL_TEXTS, _USUAL_TOKENS = 32, 2048
 _PART = 512
 """Rows are held out in parts of this many, each a fair sample of their lengths."""
@@ -42,16 +44,17 @@ class Corpus:
     """A small one, to find the model's sublayers with."""
     sample: Any
     """A usual batch and one row of it, as `tune` takes them."""
+    notes: list[str]
 
 
-def read(subject: Subject, batches: Any, least: int) -> Corpus:
-    """A fifth is held out, or up to half if that has fewer than `least` rows."""
+def read(subject: Subject, batches: Any, least: int, seconds: float) -> Corpus:
+    """A fifth is held out, or up to half if that has fewer than `least` rows. Reading may take `seconds`."""
     require_batches(batches, "batches")
     chance, texts = random.Random(0), list[Text]()
     items = _shuffled(batches, chance) if isinstance(batches, Sequence) else batches
     layout, rows, others, seen = None, list[Tensor](), list[Batch](), set[int]()
     usual: list[Run] = []
-    count = size = 0
+    count, size, notes, deadline = 0, 0, [], time.monotonic() + seconds
     for number, (call, name) in enumerate(_calls(subject, items, texts)):
         found = Layout.of(subject.model, call) if isinstance(call, Call) and not others else None
         if found and (layout is None or found[0] == layout):
@@ -64,7 +67,13 @@ def read(subject: Subject, batches: Any, least: int) -> Corpus:
             others.append(Batch(call, name))
             size += sum(tensor.nbytes for tensor in tensors_in(call))
         usual += [call] * (len(usual) < 9)
-        if count > MOST_TOKENS or max(len(rows), number) > MOST_ROWS or size > MOST_BYTES:
+        is_late = time.monotonic() > deadline and (len(rows) > 5 * max(least, 100) or len(others) > 20)
+        if is_late or count > MOST_TOKENS or max(len(rows), number) > MOST_ROWS or size > MOST_BYTES:
+            if not isinstance(batches, Sequence):
+                notes.append(
+                    f"Only the first {len(rows or others):,} {'rows' if layout else 'batches'} were read, so "
+                    "the quality holds for data like those. Shuffle the data if it is in any order."
+                )
             break
     if len(rows or others) < 2:
         what = "rows" if layout else "batches"
@@ -77,19 +86,29 @@ def read(subject: Subject, batches: Any, least: int) -> Corpus:
         wanted = -(-least * len(others) // max(1, sum(map(_rows_in, others))))
         held, rest = _split(others, wanted, chance)
         again = itertools.chain.from_iterable(chance.sample(rest, len(rest)) for _ in itertools.count())
-        return Corpus(
-            [[batch] for batch in held], lambda: chance.sample(rest, len(rest)), again, rest[0], sample
-        )
+        parts, example = [[batch] for batch in held], _two_rows(subject, rest[0])
+        return Corpus(parts, lambda: chance.sample(rest, len(rest)), again, example, sample, notes)
     held_rows, own = _split(rows, least, chance)
     parts = [
         tokens.whole_batches(layout, held_rows[at : at + _PART]) for at in range(0, len(held_rows), _PART)
     ]
     longest = max(own[:32], key=lambda row: row.shape[1])
-    example = layout.batch(torch.stack([longest, longest]))
+    short = torch.cat([longest[:, :-1][:, :_EXAMPLE_TOKENS], longest[:, -1:]], 1)
+    example = layout.batch(torch.stack([short, short]))
     endless = tokens.endless(layout, own)
     return Corpus(
-        parts, lambda: map(layout.batch, tokens.epoch(layout, own, chance)), endless, example, sample
+        parts, lambda: map(layout.batch, tokens.epoch(layout, own, chance)), endless, example, sample, notes
     )
+
+
+def _two_rows(subject: Subject, batch: Batch) -> Batch:
+    """The whole batch, where the model does not take that."""
+    with contextlib.suppress(Exception):
+        assert isinstance(batch.run, Call)
+        call = Call(batch.run.module, *list(batch_sizes(subject.model, batch.run.arguments, 2))[-1])
+        run(Sample(subject.model, call))
+        return Batch(call, batch.name)
+    return batch
 
 
 def _shuffled(items: Sequence[Any], chance: random.Random) -> Iterator[Any]:
@@ -117,22 +136,28 @@ def _rows_in(batch: Batch) -> int:
     return next((len(tensor) for tensor in tensors_in(batch.run) if tensor.ndim), 1)
 
 
-def _texts_in(item: Any, subject: Subject) -> list[Text] | None:
-    """A tuple of two texts is a pair, as is a list of two for a model that takes only pairs."""
-    if isinstance(item, str):
-        return [item]
-    if not (isinstance(item, list | tuple) and item):
-        return None
-    if len(item) == 2 and all(isinstance(part, str) for part in item) and not subject.splits_pairs:
-        return [tuple(item)] if isinstance(item, tuple) or subject.takes_pairs else list(item)
-    parts = [_texts_in(part, subject) for part in item]
+def _is_pair(item: Any) -> bool:
+    return isinstance(item, list | tuple) and len(item) == 2 and all(isinstance(part, str) for part in item)
+
+
+def _texts_in(item: Any, has_pairs: bool) -> list[Text] | None:
+    if isinstance(item, str) or (has_pairs and _is_pair(item)):
+        return [item if isinstance(item, str) else tuple(item)]
+    parts = (
+        [_texts_in(part, has_pairs) for part in item] if isinstance(item, list | tuple) and item else [None]
+    )
     return None if None in parts else [text for part in parts for text in part or ()]
 
 
 def _calls(subject: Subject, items: Iterable[Any], first_texts: list[Text]) -> Iterator[tuple[Run, str]]:
+    """Two texts together are a pair, if the first item is such a pair or a list of them."""
     waiting: list[Text] = []
+    has_pairs = None
     for item in itertools.chain(items, [end := object()]):
-        if item is not end and (texts := _texts_in(item, subject)) is None:
+        if has_pairs is None:
+            starts = [item, *item[:1]] if isinstance(item, list | tuple) else []
+            has_pairs = not subject.splits_pairs and any(map(_is_pair, starts))
+        if item is not end and (texts := _texts_in(item, has_pairs)) is None:
             yield from ((call, "a batch") for call in _as_calls(subject, item))
             continue
         waiting += [] if item is end else [text for text in texts or () if "".join(text).strip()]

@@ -44,7 +44,7 @@ def report_of(
     tuned = best.report if best else Report([], speedup=1.0, dense_ms=dense_ms, tuned_ms=dense_ms)
     candidates = [Candidate("untouched", 1.0, dense_ms, True, best is None)]
     for number, attempt in enumerate([None, *attempts]):
-        name = f"round {number}, {attempt.steps} steps" if attempt else "unpruned"
+        name = f"round {number}, {attempt.steps or 'no'} steps" if attempt else "unpruned"
         served = [one for one in tried if one.attempt is attempt]
         for one in served:
             label, ms = f"{name}, {one.precision or 'full precision'}", one.report.tuned_ms or dense_ms
@@ -53,7 +53,7 @@ def report_of(
             candidates.append(
                 Candidate(name, judge.quality(attempt.verdict), _estimate(attempt, tried), False)
             )
-    rebuild, notes = _index(best, keep) if anatomy.answers.kind == EMBEDDINGS else (None, [])
+    rebuild, notes = _index(best, keep) if EMBEDDINGS in anatomy.answers.kinds else (None, [])
     if best and best.attempt and (left := anatomy.left_alone):
         more = f" and {len(left) - _MOST_NAMED} more" * (len(left) > _MOST_NAMED)
         notes.append(

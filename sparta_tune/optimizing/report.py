@@ -49,6 +49,11 @@ class OptimizeReport(Report):
     seconds: float = 0.0
 
     def __str__(self) -> str:
+        return self.summary() + "\n\nprint(report.table()) lists the kernels." * bool(
+            self.layers or self.regions
+        )
+
+    def summary(self) -> str:
         times = f"{milliseconds(self.tuned_ms)} ms, against {milliseconds(self.dense_ms)} dense"
         summary = [
             f"The model runs {self.speedup or 1:.2f}x as fast ({times}), at a quality of {self.quality:.4f}.",
@@ -56,8 +61,7 @@ class OptimizeReport(Report):
             *self.notes,
         ]
         tables = [self._candidates(), *([self._kept()] if self.kept else [])]
-        ending = ["print(report.table()) lists the kernels."] * bool(self.layers or self.regions)
-        return "\n\n".join("\n".join(lines) for lines in (summary, *tables, ending) if lines)
+        return "\n\n".join("\n".join(lines) for lines in (summary, *tables))
 
     def _candidates(self) -> list[str]:
         rows = [

@@ -1,10 +1,11 @@
-"""Rounds of pruning, distilling and judging, each aimed at the size that the last one's quality suggests."""
+"""Pruning and distilling in turn, as the latest model's quality calls for."""
 
 import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from sparta_tune.backends.cpu import release_freed_memory
 from sparta_tune.optimizing.corpus import Corpus
 from sparta_tune.optimizing.judge import Judge, Verdict
 from sparta_tune.optimizing.prices import Prices, Rates
@@ -16,21 +17,21 @@ from sparta_tune.pruning.structure.shrinking import Shrinking
 from sparta_tune.pruning.structure.sublayers import Sublayer
 from sparta_tune.pruning.structure.training import Training
 
-_MOST_ROUNDS, _MOST_STEPS = 7, 2500
-_SENSING, _MOST_SENSED = 0.022, 32
-"""The share of the time, and the batches, that a round's statistics may take."""
-_TRAINING_OVER_THE_REST = 2.5
-"""The least that is worth a round."""
-_GROWTH = 1.3
+_MOST_ROUNDS, _MOST_STEPS = 12, 2500
+_SENSING, _MOST_SENSED = 0.045, 40
+"""The share of the time, and the batches, that the statistics for one pruning may take."""
+_TRAINING = 0.22
+"""The share of the time for one spell of training."""
+_GROWTH = 1.2
 """The loss grows as this power of what is removed over what is left."""
-_SPARE = 0.85
+_SPARE = 0.9
 """The share of the allowed loss that is aimed for."""
-_NEARLY = 0.75
-"""From this share of what was aimed for, more training may be enough."""
-_KEPT_CUTS = 3
+_HOPE = 2.5
+"""The most that one spell of training divides a loss of quality by."""
+_KEPT_CUTS = 2
 
 
-@dataclass
+@dataclass(eq=False)
 class Attempt:
     cut: Cut | None
     """None once it can no longer be chosen."""
@@ -39,6 +40,8 @@ class Attempt:
     verdict: Verdict
     steps: int
     """Of training, since the dense model."""
+    spells: int = 0
+    """Of training, since it was last pruned."""
 
 
 @dataclass
@@ -53,40 +56,43 @@ class Search:
     rounding: float
     """The loss that serving adds."""
     say: Callable[[str], None]
+    deadline: float
+    """By `time.monotonic`. No round starts that is not expected to end by then."""
     attempts: list[Attempt] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        own = self.anatomy
+        own, self._span = self.anatomy, self._left
         self._training = Training(own.dense, own.answers, own.streams, self.corpus.training)
         self._prices: Prices | None = None
-        self._judging = self.judge.seconds
+        self._pruning = 0.0
+        """How long the latest took, with its verdict."""
+        self._gain = 1.2
+        """What the latest training of a newly pruned model divided its loss by."""
 
-    def run(self, deadline: float) -> None:
-        """It starts no round that it does not expect to end by the `time.monotonic` deadline."""
-        sensing, overhead = _SENSING * (deadline - time.monotonic()), 0.0
-        base: Attempt | None = None
-        price: float | None = _price((1 - self.keep) ** 0.5 * (7 if self.judge.has_metric else 4))
-        for done in range(_MOST_ROUNDS):
-            start = time.monotonic()
-            if deadline - start < 1.5 * (overhead or self._judging + 4 * sensing):
-                return
-            cut = base.cut.copy() if base and base.cut else self.anatomy.whole()
-            forms = base.forms if base and price is None else self._shrink(cut, base, price or 1, sensing)
-            assert self._prices
-            price = sum(self._prices(*each) for each in forms.items())
-            overhead = max(time.monotonic() - start + self._judging, overhead / 2)
-            left = deadline - time.monotonic() - self._judging
-            later = min(_MOST_ROUNDS - done - 1, int(left / overhead / (1 + _TRAINING_OVER_THE_REST) - 0.3))
-            seconds = (left - later * overhead) / (1 + later) * (0.6 if later > 2 and done < 2 else 1)
-            self.say(f"distilling at {price:.0%} of the time")
-            steps = self._training.train(cut, seconds, _MOST_STEPS) + (base.steps if base else 0)
-            self.say(f"judging at {price:.0%} of the time")
-            with cut.applied():
-                self.attempts.append(Attempt(cut, forms, price, self.judge(), steps))
-            self._judging = self.judge.seconds
-            if not price and self.passing():
-                return
-            base, price = self._next(is_last=later <= 1)
+    def run(self) -> None:
+        latest = self._pruned(None, _price((1 - self.keep) ** 0.5 * (10 if self.judge.has_metric else 4)))
+        for rounds in reversed(range(_MOST_ROUNDS - 1)):
+            passing, room = self.passing(), self.room(latest)
+            for attempt in self.attempts:
+                attempt.cut = attempt.cut if attempt in (latest, *passing[:_KEPT_CUTS]) else None
+            release_freed_memory()
+            can_prune = self._left > self._pruning
+            will_train = rounds > 0 and self._left > self._pruning + _TRAINING * self._span / 2
+            removed = max(0.02, 1 / max(latest.price, 1e-3) - 1)
+            price = _price(removed * min(max(room * self._gain**will_train, 0.05), 6) ** (1 / _GROWTH))
+            if room >= 1:
+                if not (can_prune and latest.price and (will_train or price < 0.97 * latest.price)):
+                    return
+                latest = self._pruned(latest, min(0.96 * latest.price, max(price, 0.5 * latest.price)))
+            elif room * _HOPE ** (0.4**latest.spells) >= 1 or not can_prune:
+                if self._left < 2 * self.judge.seconds or latest.spells > 3:
+                    return
+                latest = self._trained(latest)
+            else:
+                base = next((one for one in passing if one.cut and one.price > latest.price), None)
+                top = base.price if base else 1.0
+                latest.cut = latest.cut if latest in passing else None
+                latest = self._pruned(base, min(price, (latest.price + 2 * top) / 3))
 
     def passing(self) -> list[Attempt]:
         """The fastest first."""
@@ -95,41 +101,59 @@ class Search:
 
     def room(self, attempt: Attempt) -> float:
         """How many times its loss could be, for it to pass with something to spare once it is served."""
-        judge, loss = self.judge, attempt.verdict.loss
-        allowance = attempt.verdict.measured - judge.quality(attempt.verdict) if not judge.has_metric else 0
-        lost = max(1 - judge.quality(attempt.verdict), 1 - judge.trend(loss) + allowance)
-        lost *= 1 + self.rounding / max(loss, self.rounding, 1e-12)
-        return _SPARE * (1 - self.keep) / max(lost, 1e-9) if math.isfinite(lost) else 0.0
+        judge, verdict = self.judge, attempt.verdict
+        lost = 1 - judge.quality(verdict)
+        lost *= 1 + self.rounding / max(verdict.loss, self.rounding)
+        return _SPARE * (1 - self.keep) / max(lost, 1e-9) if math.isfinite(verdict.loss) else 0.0
 
-    def _next(self, is_last: bool) -> tuple[Attempt | None, float | None]:
-        """What to start from, with None for the dense model, and what to aim at, with None for no pruning."""
-        latest, passing = self.attempts[-1], self.passing()
-        for attempt in self.attempts[:-1]:
-            if not any(attempt is other for other in passing[: _KEPT_CUTS - 1]):
-                attempt.cut = None
-        room = self.room(latest)
-        if (1 if is_last else _NEARLY) * _NEARLY <= room < 1:
-            return latest, None
-        removed = 1 / max(latest.price, 1e-3) - 1
-        price = _price(max(removed, 0.02) * min(max(room, 0.05), 4) ** (1 / _GROWTH))
-        if room >= 1:
-            return latest, min(0.94 * latest.price, max(price, 0.55 * latest.price))
-        base = next((one for one in passing if one.cut and one.price > latest.price), None)
-        return base, min(
-            price, math.sqrt(latest.price * (base.price if base else 1)) * (1 if base else 1.2), 0.98
-        )
+    @property
+    def _left(self) -> float:
+        return self.deadline - time.monotonic()
 
-    def _shrink(self, cut: Cut, base: Attempt | None, price: float, seconds: float) -> dict[Sublayer, Form]:
+    def _pruned(self, base: Attempt | None, price: float) -> Attempt:
+        """None is the dense model."""
         self.say(f"pruning to {price:.0%} of the time")
-        own = self.anatomy
-        moments, used = sense(cut, own.answers, self.corpus.calibration(), seconds, _MOST_SENSED)
-        self._prices = self._prices or Prices(self.rates, own.sublayers, moments, self.rows)
-        shrinking = Shrinking(cut, moments, base.forms if base else self._prices.unpruned)
-        forms = {one: option.form for one, option in allocate(shrinking.options(self._prices), price).items()}
-        shrinking.apply(forms)
-        if base is None:  # later it would undo what training has learnt
+        own, start = self.anatomy, time.monotonic()
+        cut, steps = (base.cut.copy(), base.steps) if base and base.cut else (own.whole(), 0)
+        moments, used = sense(
+            cut, own.answers, self.corpus.calibration(), _SENSING * self._span, _MOST_SENSED
+        )
+        sensing = time.monotonic() - start
+        prices = self._prices = self._prices or Prices(self.rates, own.sublayers, moments, self.rows)
+        shrinking = Shrinking(cut, moments, base.forms if base else prices.unpruned)
+        del moments
+        forms = {one: option.form for one, option in allocate(shrinking.options(prices), price).items()}
+        shrinking.remove(forms)
+        if not steps and self._left > sensing + self.judge.seconds:  # it would undo what training has learnt
             shrinking.refit(own.dense, own.streams, own.answers, used)
-        return forms
+        shrinking.thin(forms)
+        attempt = self._judged(cut, forms, steps, 0)
+        self._pruning = time.monotonic() - start
+        return attempt
+
+    def _trained(self, base: Attempt) -> Attempt:
+        """Where that does harm, it is `base` again, and later steps are shorter."""
+        assert base.cut
+        self.say(f"distilling at {base.price:.0%} of the time")
+        cut, left, spell = base.cut.copy(), self._left - self.judge.seconds, _TRAINING * self._span
+        seconds = spell if left > 1.5 * spell + self._pruning else left
+        steps = self._training.train(cut, seconds, _MOST_STEPS)
+        attempt = self._judged(cut, base.forms, base.steps + steps, base.spells + 1)
+        gain = base.verdict.loss / attempt.verdict.loss
+        self._gain = self._gain if base.spells else min(max(gain, 1.0), 1.5)
+        if gain > 0.95:
+            return attempt
+        self._training.caution /= 3
+        base.spells += 1
+        return base
+
+    def _judged(self, cut: Cut, forms: dict[Sublayer, Form], steps: int, spells: int) -> Attempt:
+        assert self._prices
+        price = sum(self._prices(*each) for each in forms.items())
+        self.say(f"judging at {price:.0%} of the time")
+        with cut.applied():
+            self.attempts.append(Attempt(cut, forms, price, self.judge(), steps, spells))
+        return self.attempts[-1]
 
 
 def _price(removed_over_left: float) -> float:

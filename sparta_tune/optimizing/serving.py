@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 import statistics
 import warnings
@@ -11,6 +12,7 @@ from typing import Any
 
 from torch import nn
 
+from sparta_tune.backends.cpu import release_freed_memory
 from sparta_tune.graph.capture import captures
 from sparta_tune.model import Report, restore, tune
 from sparta_tune.model.folders import recipe
@@ -89,6 +91,8 @@ class Serving:
         if self._original:
             self._original.write()
             self._original = None
+        gc.collect()  # traces refer to themselves, and hold packed weights
+        release_freed_memory()
 
     def serve(
         self, cut: Cut | None, lowest: str | None, raised: dict[nn.Module, Any], seconds: float

@@ -27,8 +27,8 @@ class Subject:
         self.tuned: nn.Module = (self._is_sentence and origin.transformer_in(self.model)) or self.model
         """The part that gets the kernels. A sentence model's folder can then be opened as a plain one too."""
         self.skips_padding = origin.hides_padding(self.model)
-        self.takes_pairs = origin.is_from("sentence_transformers", type(self.model), "CrossEncoder")
-        self.splits_pairs = self._is_sentence and not self.takes_pairs
+        self._takes_pairs = origin.is_from("sentence_transformers", type(self.model), "CrossEncoder")
+        self.splits_pairs = self._is_sentence and not self._takes_pairs
 
     @property
     def pooling(self) -> str:
@@ -50,7 +50,7 @@ class Subject:
         cut = [
             t[:_MOST_CHARACTERS] if isinstance(t, str) else [p[:_MOST_CHARACTERS] for p in t] for t in texts
         ]
-        if self.takes_pairs and any(isinstance(text, str) for text in cut):
+        if self._takes_pairs and any(isinstance(text, str) for text in cut):
             raise ValueError(
                 "a CrossEncoder scores pairs, so batches must hold (query, passage) pairs of texts"
             )

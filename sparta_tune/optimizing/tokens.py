@@ -35,6 +35,8 @@ class Layout:
     @classmethod
     def of(cls, model: nn.Module, call: Call) -> "tuple[Self, list[Tensor]] | None":
         """With its rows. None for a call that has more than tokens."""
+        if getattr(getattr(model, "config", None), "is_encoder_decoder", False) and "labels" in call.kwargs:
+            return None  # those are its decoder's input
         features, is_nested = _features(model, without_labels(call)), _is_nested(call)
         tensors = {k: v for k, v in features.items() if not isinstance(v, bool | int | str | None)}
         if _IDS not in tensors or tensors.keys() - {_IDS, _TYPES, _MASK}:

@@ -16,12 +16,14 @@ from sparta_tune.pruning import solvers, targets
 from sparta_tune.pruning.batches import evaluating, require_batches
 from sparta_tune.pruning.inputs import group_count, require_supported
 from sparta_tune.pruning.statistics import Statistics
+from sparta_tune.pruning.structure.one_shot import prune_structure
 from sparta_tune.pruning.targets import Target, Types
 from sparta_tune.sparsifiers.checks import computable, proportion, require_values
 from sparta_tune.sparsifiers.initialisers import InitMethod, Sparsity, make_init_method, topk
 from sparta_tune.sparsifiers.shapers import ScoreShaper, Shaped
 
-METHODS = ("wanda", "sparsegpt")
+METHODS = ("wanda", "sparsegpt", "structured")
+_NAMES = "'wanda', 'sparsegpt' and 'structured'"
 
 
 def prune(
@@ -39,12 +41,13 @@ def prune(
 
     Args:
         method: A mask initialiser or its name, "wanda", or "sparsegpt", which also adjusts the kept weights.
+            "structured" removes whole heads, neurons and sublayers, and the more where they matter less.
         score_shaper: Which weights compete. It sees each as `(out, in)`; masks have the stored shape.
         types: By default `nn.Linear`, Hugging Face's `Conv1D` and `nn.MultiheadAttention`, whose masks are
             named like `"<name>.in_proj_weight"`.
         exclude: Module names or glob patterns, which cover their children. Weights tied to an embedding or
             to an excluded layer are left alone too.
-        calibration: For "wanda" and "sparsegpt": batches, each in a form that `tune` takes as
+        calibration: For the last three methods: batches, each in a form that `tune` takes as
             `sample_inputs`. A layer that they never reach stays dense, with a warning.
         progress: Show a bar while calibrating. By default, one shows on a terminal and in a notebook.
 
@@ -54,9 +57,9 @@ def prune(
         try:
             make_init_method(method)
         except ValueError as error:
-            raise ValueError(f"{error}. With calibration, there are also 'wanda' and 'sparsegpt'") from None
+            raise ValueError(f"{error}. With calibration, there are also {_NAMES}") from None
         if calibration is not None:
-            raise ValueError(f"calibration is for the methods 'wanda' and 'sparsegpt', not {method!r}")
+            raise ValueError(f"calibration is for the methods {_NAMES}, not {method!r}")
         return targets.prune(model, sparsity, method, score_shaper, types=types, exclude=exclude)
     proportion(sparsity, "sparsity")
     if calibration is None:
@@ -67,6 +70,13 @@ def prune(
     samples = [Sample(model, batch, f"calibration batch {index}") for index, batch in enumerate(calibration)]
     if not samples:
         raise ValueError("calibration has no batches; an iterator gives its own only once")
+    if method == "structured":
+        if score_shaper is not None:
+            raise ValueError(
+                "the method 'structured' removes whole heads and neurons, so it takes no score_shaper"
+            )
+        allowed = {target.module for target in targets.find_targets(model, types, exclude, "exclude them")}
+        return prune_structure(model, float(proportion(sparsity, "sparsity")), allowed, samples, progress)
     return _calibrated(model, sparsity, method == "wanda", score_shaper, types, exclude, samples, progress)
 
 

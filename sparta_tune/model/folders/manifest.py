@@ -15,7 +15,7 @@ NAME, FORMAT = "sparta_tune.json", 1
 SMOOTHING = "sparta_tune/smoothing.safetensors"
 WEIGHTS = "model.safetensors"
 """Of a plain torch model."""
-CACHE = "winners", "kernels", "logs", "locks"
+CACHE = "winners", "kernels"
 """The folder is a cache too, whose entries carry their own digests."""
 TORCH, TRANSFORMERS, SENTENCE = "torch", "transformers", "sentence_transformers"
 
@@ -100,7 +100,9 @@ def read(folder: Path) -> Manifest | None:
                 raise ValueError("it names a file outside of the folder")
             return Manifest(**fields | {"tuned": tuned})
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"{path} is damaged ({error!r:.100}): copy or save the folder again") from None
+        raise ValueError(
+            f"{path} is damaged ({error!r:.100}): copy the folder again, or save a new one"
+        ) from None
     raise ValueError(f"{path} is in format {found!r}, and this release reads {FORMAT}: upgrade sparta_tune")
 
 

@@ -4,6 +4,7 @@ It has the shapes and masks of the sample's calls, but none of their words or va
 """
 
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -15,6 +16,11 @@ from sparta_tune.model.samples.calls import Call, foreign_type
 
 _KEY = "_sparta_tune_recipe"
 _MOST_RUNS, _MOST_CALLS = 4096, 16
+_MOST_SIZES = 4
+"""More numbers in a list are data."""
+_OPTIONS = re.compile("(modality|task|mode|type|method|strategy|reduction|pooling|implementation)$")
+_PLACES = re.compile("(position|position_ids|lengths?|lens|sizes|shapes|thw)$")
+"""The keywords of texts that are no data, and of integers that are none."""
 _HIGHEST = 3
 """Of integers. That keeps masks, padding and the usual marks of a start and an end, and hides every word."""
 
@@ -65,31 +71,33 @@ def made(
         if prompt and "input_ids" in prompt:
             options = {"min_new_tokens": 3, "max_new_tokens": 3}
             calls, foreign = [Call("", (), prompt | options, "generate")], None
-    outlines = (
-        []
-        if foreign
-        else [json.dumps(_outline([call.module, *call.arguments, call.method], {}, True)) for call in calls]
-    )
+    outlines = [
+        json.dumps([call.module, *_outline(list(call.arguments), {}), call.method])
+        for call in calls
+        if not foreign
+    ]
     distinct = list(map(json.loads, list(dict.fromkeys(outlines))[:_MOST_CALLS]))
     obstacle = f"its sample passes a {foreign.__name__}" if foreign else ""
     return Recipe(distinct, list(rows), backward, fuse, skip_padding, obstacle)
 
 
-def _outline(value: Any, seen: dict[int, int], keeps_text: bool = False) -> Any:
-    """Text stays only where it names an option. A tensor that comes twice has one number."""
+def _outline(value: Any, seen: dict[int, int], name: str = "") -> Any:
+    """Text stays only where its keyword, `name`, is an option's. A tensor that comes twice has one number."""
     if isinstance(value, Tensor):
-        return {"tensor": seen.setdefault(id(value), len(seen)), **_of_tensor(value.detach())}
-    if isinstance(value, list):
-        return [_outline(part, seen, keeps_text and isinstance(part, str)) for part in value]
-    if isinstance(value, tuple):
-        return {"tuple": _outline(list(value), seen)}
+        return {"tensor": seen.setdefault(id(value), len(seen)), **_of_tensor(value.detach(), name)}
+    if isinstance(value, list | tuple):
+        is_data = len(value) > _MOST_SIZES
+        parts = [min(part, _HIGHEST) if is_data and type(part) is int else part for part in value]
+        found = [0.5 if is_data and type(part) is float else _outline(part, seen) for part in parts]
+        return found if isinstance(value, list) else {"tuple": found}
     if hasattr(value, "items"):
-        names = {key: isinstance(own, str) and own.isidentifier() for key, own in value.items()}
-        return {"dict": {str(key): _outline(own, seen, names[key]) for key, own in value.items()}}
-    return " ".join("a" * len(value.split())) if isinstance(value, str) and not keeps_text else value
+        return {"dict": {str(key): _outline(own, seen, str(key)) for key, own in value.items()}}
+    if isinstance(value, str) and not (_OPTIONS.search(name) and re.fullmatch("[a-z_]{1,20}", value)):
+        return " ".join("a" * len(value.split()))
+    return value
 
 
-def _of_tensor(tensor: Tensor) -> dict[str, Any]:
+def _of_tensor(tensor: Tensor, name: str) -> dict[str, Any]:
     dtype = str(tensor.dtype).removeprefix("torch.")
     found = {"shape": list(tensor.shape), "dtype": dtype, "is_cpu": tensor.is_cpu}
     if tensor.is_complex():
@@ -98,7 +106,7 @@ def _of_tensor(tensor: Tensor) -> dict[str, Any]:
     if tensor.is_floating_point():
         if len(flat[:_MOST_RUNS].unique()) > 2 or not ((flat == 0) | (flat == 1) | (flat < -9000)).all():
             return found
-    elif tensor.dtype is not torch.bool:
+    elif tensor.dtype is not torch.bool and not _PLACES.search(name):
         flat = flat.long().clamp(max=_HIGHEST)
     values, counts = flat.unique_consecutive(return_counts=True)
     runs = (

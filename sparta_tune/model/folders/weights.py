@@ -1,6 +1,7 @@
 """A saved folder's weights, as the model's own library reads them, with its tokenizer and pooling."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,7 @@ def options_of(model: Any) -> dict[str, Any]:
     return {"attn_implementation": attention} if attention in ("eager", "sdpa") else {}
 
 
-def write(model: Any, pipeline: Any, folder: Path) -> None:
+def write(model: Any, pipeline: Any, tokenizer: Any, folder: Path) -> None:
     library = library_of(model)
     if library == SENTENCE:
         model.save_pretrained(str(folder), create_model_card=False)
@@ -41,8 +42,13 @@ def write(model: Any, pipeline: Any, folder: Path) -> None:
         (pipeline or model).save_pretrained(folder)
         if modules := origin.sentence_modules_of(model):
             modules.save(folder)
-    if getattr(pipeline, "tokenizer", None) is None and (tokenizer := origin.tokenizer_of(model)) is not None:
+    tokenizer = getattr(pipeline, "tokenizer", None) if tokenizer is None else tokenizer
+    if (tokenizer := origin.tokenizer_of(model) if tokenizer is None else tokenizer) is not None:
         tokenizer.save_pretrained(folder)
+    elif library == TRANSFORMERS and model.name_or_path and model.main_input_name == "input_ids":
+        warnings.warn(
+            f"there is no tokenizer under {model.name_or_path!r}: give save its tokenizer=", stacklevel=3
+        )
 
 
 def write_tensors(tensors: Mapping[str, Any], path: Path) -> None:
@@ -73,7 +79,7 @@ def require_same(model: nn.Module, folder: Path, saved: Manifest) -> None:
     if saved.library != TORCH:
         advice = "Wrap it in a torch.nn.Module of your own, which is saved as its state_dict"
         try:
-            ours, theirs = model.state_dict(), opened(type(model), folder, saved).state_dict()
+            ours, theirs = model.state_dict(), _state_in(folder, saved, model)
         except Exception as error:
             raise ValueError(f"the model would not open again: {error!s:.300}. {advice}") from error
         for name in sorted(ours.keys() | theirs.keys()):
@@ -89,7 +95,7 @@ def taken(model: nn.Module, folder: Path, saved: Manifest) -> Iterator[None]:
     elif library_of(model) == TORCH:
         raise ValueError(f"{folder} holds a {saved.kind}, not a {type(model).__name__}: use from_pretrained")
     else:
-        state = opened(type(model), folder, saved).state_dict()
+        state = _state_in(folder, saved, model)
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     for name in state.keys() & before.keys():
         if state[name].dtype != before[name].dtype and state[name].is_floating_point():
@@ -105,6 +111,13 @@ def taken(model: nn.Module, folder: Path, saved: Manifest) -> Iterator[None]:
     except BaseException:
         model.load_state_dict(before)
         raise
+
+
+def _state_in(folder: Path, saved: Manifest, model: nn.Module) -> dict[str, Tensor]:
+    """A repository's own code may run again, where the model is made of it."""
+    is_remote = any(type(module).__module__.startswith("transformers_modules.") for module in model.modules())
+    state: dict[str, Tensor] = opened(type(model), folder, saved, trust_remote_code=is_remote).state_dict()
+    return state
 
 
 def _is_equal(one: Tensor, other: Tensor) -> bool:

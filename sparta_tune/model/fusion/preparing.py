@@ -81,10 +81,14 @@ def _cloned(arguments: Any) -> Any:
     )
 
 
-def batch_sizes(module: nn.Module, arguments: Any) -> Iterator[Any]:
+def batch_axis(module: nn.Module) -> int:
+    return int(any(getattr(part, "batch_first", True) is False for part in module.modules()))
+
+
+def batch_sizes(module: nn.Module, arguments: Any, fewest: int = 1) -> Iterator[Any]:
     """Dynamo traces a size of one apart from all others. The batch is an axis of the first tensor."""
     yield arguments
-    axis = int(any(getattr(part, "batch_first", True) is False for part in module.modules()))
+    axis = batch_axis(module)
     sizes = [t.shape[axis] for t in leaves(arguments) if isinstance(t, Tensor) and t.dim() > axis]
     if sizes and (size := sizes[0]):
 
@@ -92,6 +96,6 @@ def batch_sizes(module: nn.Module, arguments: Any) -> Iterator[Any]:
         def resized(t: Tensor) -> Tensor:
             if t.dim() <= axis or t.shape[axis] != size:
                 return t
-            return t.narrow(axis, 0, 1) if size > 1 else torch.cat([t, t], axis)
+            return t.narrow(axis, 0, fewest) if size > 1 else torch.cat([t, t], axis)
 
         yield map_tensors(resized, arguments)

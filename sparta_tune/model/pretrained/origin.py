@@ -1,5 +1,6 @@
 """What kind of Hugging Face model a module is, and what lies beside its weights where it came from."""
 
+import warnings
 from typing import Any
 
 from torch import nn
@@ -53,5 +54,9 @@ def sentence_modules_of(model: Any) -> SentenceModules | None:
     """Those beside a model of transformers."""
     try:
         return SentenceModules(model.name_or_path) if is_transformer(model) and model.name_or_path else None
-    except (OSError, ValueError):  # its folder is gone, or the hub is out of reach
+    except (OSError, ValueError) as error:  # its folder is gone, or the hub is out of reach
+        message = (
+            f"any pooling under {model.name_or_path!r} could not be read, and is left out: {error!s:.200}"
+        )
+        warnings.warn(message, stacklevel=2)
         return None

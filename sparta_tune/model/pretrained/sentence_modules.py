@@ -40,15 +40,22 @@ class SentenceModules:
         modes = str(self._modes()) if self.has_pooling else ""
         return "first" if "cls" in modes else "last" if "lasttoken" in modes else "mean"
 
-    def pool(self, device: str) -> Pool:
-        if not self.has_pooling or self._is_mean():
-            return lambda output: output[0].float().mean(1)
+    @property
+    def is_plain(self) -> bool:
+        """Whether the transformer and `mode` say all that it does, up to an embedding's length."""
+        return not self.has_pooling or self._is_mean() or (self._only_pools() and self.mode != "mean")
+
+    def whole(self, device: str) -> Any:
         if not importlib.util.find_spec("sentence_transformers"):
             raise ImportError(f"the pooling of {self._name} needs `pip install sentence-transformers`")
         from sentence_transformers import SentenceTransformer
 
-        whole = SentenceTransformer(self._name, device="cpu", trust_remote_code=False)
-        modules = nn.Sequential(*list(whole)[1:]).to(device, torch.float32).eval()
+        return SentenceTransformer(self._name, device=device, trust_remote_code=False)
+
+    def pool(self, device: str) -> Pool:
+        if not self.has_pooling or self._is_mean():
+            return lambda output: output[0].float().mean(1)
+        modules = nn.Sequential(*list(self.whole("cpu"))[1:]).to(device, torch.float32).eval()
 
         def pool(output: Any) -> Tensor:
             tokens = output[0].float()
@@ -69,9 +76,12 @@ class SentenceModules:
 
     def _is_mean(self) -> bool:
         """Up to the embedding's length, which a cosine does not see."""
-        if self._kinds[1:] not in (["Pooling"], ["Pooling", "Normalize"]):
-            return False
-        return self._modes() in ({"pooling_mode_mean_tokens": True}, {"pooling_mode": "mean"})
+        means = {"pooling_mode_mean_tokens": True}, {"pooling_mode": "mean"}
+        return self._only_pools() and self._modes() in means
+
+    def _only_pools(self) -> bool:
+        modes = [mode for own in self._modes().values() for mode in (own if isinstance(own, list) else [own])]
+        return self._kinds[1:] in (["Pooling"], ["Pooling", "Normalize"]) and len(modes) == 1
 
     def _modes(self) -> dict[str, Any]:
         config = json.loads(self._files[f"{self._folders[self._kinds.index('Pooling')]}/config.json"])
@@ -82,6 +92,7 @@ def _read(name: str, patterns: Sequence[str]) -> dict[str, bytes]:
     """The model's files that match, by their paths in its folder."""
     from huggingface_hub import snapshot_download
 
-    root = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=list(patterns)))
+    wanted = [*patterns, "config.json"]  # or the hub warns that nothing matches
+    root = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=wanted))
     paths = [path for pattern in patterns for path in root.glob(pattern) if path.is_file()]
     return {path.relative_to(root).as_posix(): path.read_bytes() for path in paths}

@@ -26,7 +26,7 @@ class Part:
     columns: Tensor
     """Where they lie in the whole weight."""
     keep: Tensor | None = None
-    """One where the weight may differ from zero."""
+    """True where the weight may differ from zero."""
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -42,7 +42,7 @@ class Part:
 
 
 class Cut:
-    """Products are computed in `dtype`, or else in each input's own."""
+    """At first it shares the model's memory. Products are in `dtype`, or else in each input's own."""
 
     def __init__(self, sublayers: list[Sublayer], layers: Iterable[Any], dtype: torch.dtype | None) -> None:
         self.sublayers, self.dtype = sublayers, dtype
@@ -64,7 +64,7 @@ class Cut:
     def renewed(self) -> Self:
         """A copy of an uncut one, with the model's own weights in full precision."""
         twin = self.copy(lambda tensor: tensor)
-        twin.parts = {layer: _whole(layer) for layer in self.parts}
+        twin.parts = {layer: _trainable(_whole(layer)) for layer in self.parts}
         return twin
 
     def keep(self, sublayer: Sublayer, kept: Tensor, weight: Tensor, bias: Tensor | None) -> None:
@@ -73,7 +73,7 @@ class Cut:
         if not len(kept):
             self.gone |= {sublayer}
             kept, weight = kept.new_zeros(1), weight.new_zeros(len(weight), sublayer.size)
-            mask = torch.zeros_like(weight)
+            mask = torch.zeros_like(weight, dtype=torch.bool)
         columns = reader.columns.view(-1, sublayer.size)[kept].flatten()
         self.parts[sublayer.reader] = Part(weight, bias, reader.rows, columns, mask)
         groups = self.groups[sublayer] = self.groups[sublayer][kept.cpu()]
@@ -82,21 +82,23 @@ class Cut:
             self.parts[writer] = self.parts[writer].with_rows(torch.isin(own, groups) | (own < 0))
 
     def find_narrow(self, run: Callable[[], Any]) -> None:
-        """Try each sublayer at half its width, to see whether the model's code takes that."""
-        for sublayer in self.sublayers:
-            trial = self.copy(lambda tensor: tensor)
-            part, kept = trial.parts[sublayer.reader], torch.arange(1, sublayer.groups, 2)
-            trial.keep(
-                sublayer, kept, part.weight.unflatten(1, (-1, sublayer.size))[:, kept].flatten(1), None
+        """Try the neurons and then the heads at half their width, to see if the model's code takes that."""
+        for size in sorted({sublayer.size for sublayer in self.sublayers}):
+            some, trial = (
+                {one for one in self.sublayers if one.size == size},
+                self.copy(lambda tensor: tensor),
             )
+            for sublayer in some:
+                weight, kept = trial.parts[sublayer.reader].weight, torch.arange(1, sublayer.groups, 2)
+                trial.keep(sublayer, kept, weight.unflatten(1, (-1, size))[:, kept].flatten(1), None)
             trial.dtype, trial._wide = None, frozenset(self.sublayers)
             with torch.no_grad(), trial.applied():
                 expected = floating(tensors_in(run()))
-            trial._wide -= {sublayer}
+            trial._wide -= some
             with contextlib.suppress(Exception), torch.no_grad(), trial.applied():
                 pairs = zip(floating(tensors_in(run())), expected, strict=True)
                 if all(torch.allclose(a, b, _ROUNDING, _ROUNDING, equal_nan=True) for a, b in pairs):
-                    self._wide -= {sublayer}
+                    self._wide -= some
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -140,8 +142,12 @@ class Cut:
 def _whole(layer: Any) -> Part:
     weight = matrix(layer)
     rows, columns = (torch.arange(size, device=weight.device) for size in weight.shape)
-    dtype = torch.promote_types(weight.dtype, torch.float32)
-    keep = None if weight.count_nonzero() > 0.95 * weight.numel() else (weight != 0).to(dtype)
-    return Part(weight, layer.bias, rows, columns, keep).map(
-        lambda tensor: tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)
-    )
+    return Part(weight, None if layer.bias is None else layer.bias.detach(), rows, columns)
+
+
+def _trainable(part: Part) -> Part:
+    """A copy in float32 or more, whose zeros stay if it is pruned already."""
+    dtype = torch.promote_types(part.weight.dtype, torch.float32)
+    part = part.map(lambda tensor: tensor.to(dtype, memory_format=torch.contiguous_format, copy=True))
+    is_pruned = part.weight.count_nonzero() < 0.95 * part.weight.numel()
+    return replace(part, keep=part.weight != 0 if is_pruned else None)

@@ -13,17 +13,20 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from sparta_tune.pruning.inputs import upper_gram
 from sparta_tune.pruning.structure.answers import Answers, Batch
 from sparta_tune.pruning.structure.cut import Cut
 from sparta_tune.pruning.structure.sublayers import hooked
 
+_LEAST_BATCHES = 4
 _FLOOR = 0.1
 """The weight of every real token, as a share of the mean. A few read tokens alone would be overfitted."""
 _BLEND = 0.05
 """The share of `G` that is spread evenly, for the directions that these batches happen not to need."""
-_LEAST_DAMPING = 0.01
+_LEAST_DAMPING, _DAMPING = 0.01, 0.1
+"""The second is for as many tokens as inputs, and falls as there are more."""
 
 
 @dataclass
@@ -79,13 +82,13 @@ class Moments:
         mean: Tensor = self.sums / self.weight.clamp(min=1e-30)
         return mean
 
-    def hessian(self, centred: bool) -> Tensor:
+    def hessian(self, centred: bool, caution: float = 1.0) -> Tensor:
         """`H`, about the mean where a bias takes that up. It is damped the more, the fewer tokens it has."""
         second: Tensor = self.gram / self.weight.clamp(min=1e-30)
         second = second - torch.outer(self.mean, self.mean) if centred else second
         energy = second.diagonal().clamp(min=0)
         tokens = float(self.weight**2 / self.squared_weights.clamp(min=1e-30))
-        damping = min(1.0, _LEAST_DAMPING + 0.05 * len(energy) / max(1.0, tokens))
+        damping = _LEAST_DAMPING + caution * _DAMPING * min(4.0, len(energy) / max(1.0, tokens))
         second.diagonal().copy_(energy + damping * (energy + 0.01 * energy.mean()) + 1e-12)
         return second
 
@@ -105,11 +108,12 @@ def sense(
     readers, used = {sublayer.reader for sublayer in cut.sublayers}, []
     moments = {layer: Moments() for sublayer in cut.sublayers for layer in sublayer.layers}
     deadline, chance = time.monotonic() + seconds, torch.Generator().manual_seed(0)
-    seen: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+    seen: dict[nn.Module, tuple[Tensor, torch.Size, GradientEdge]] = {}
 
     def note(layer: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-        seen[layer] = x.detach(), y.requires_grad_()
-        return y.clone()  # which the model may write over
+        y = y.requires_grad_().clone()  # neither a leaf nor a view, as the model may write over it
+        seen[layer] = x.detach(), y.shape, get_gradient_edge(y)
+        return y
 
     for batch in batches:
         seen.clear()
@@ -119,16 +123,24 @@ def sense(
             raise ValueError(f"the model's output on {batch.name} holds NaN or infinity")
         if seen.keys() != moments.keys():
             continue  # it takes another path through the model
-        gradients = torch.autograd.grad(probe, [y for _, y in seen.values()], materialize_grads=True)
+        found = torch.autograd.grad(probe, [edge for *_, edge in seen.values()], allow_unused=True)
+        gradients = [
+            x.new_zeros(shape) if own is None else own
+            for (x, shape, _), own in zip(seen.values(), found, strict=True)
+        ]
         real: dict[torch.Size, Tensor] = {}
         for gradient in gradients:
             shape = gradient.shape[:-1]
             real[shape] = (gradient != 0).any(-1).flatten() | real.get(shape, False)
-        for (layer, (x, y)), gradient in zip(seen.items(), gradients, strict=True):
-            x, gradient = cut.own(layer, x, "columns"), cut.own(layer, gradient, "rows")
-            moments[layer].add(x, gradient, real[y.shape[:-1]], layer in readers)
+        del found
+        for layer in list(seen):
+            x, gradient = (
+                cut.own(layer, seen.pop(layer)[0], "columns"),
+                cut.own(layer, gradients.pop(0), "rows"),
+            )
+            moments[layer].add(x, gradient, real[gradient.shape[:-1]], layer in readers)
         used.append(batch)
-        if time.monotonic() > deadline or len(used) >= most:
+        if (time.monotonic() > deadline and len(used) >= _LEAST_BATCHES) or len(used) >= most:
             break
     if not used:
         raise ValueError("no batch calls all the layers that the first one does, so none can be pruned")

@@ -1,6 +1,7 @@
 """One round of pruning: what each sublayer could become, and making it so."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -15,12 +16,18 @@ from sparta_tune.pruning.structure.allocation import Form, Option
 from sparta_tune.pruning.structure.answers import Answers, Batch
 from sparta_tune.pruning.structure.cut import Cut
 from sparta_tune.pruning.structure.sensing import Moments
-from sparta_tune.pruning.structure.streams import Streams
+from sparta_tune.pruning.structure.streams import Listener, Streams
 from sparta_tune.pruning.structure.sublayers import Sublayer
 from sparta_tune.sparsifiers.initialisers import topk
 from sparta_tune.sparsifiers.shapers import Blocks
 
 SPARSITIES = 0.6, 0.7, 0.8, 0.9
+_TARGET_BYTES = 384 << 20
+"""The most of the dense model's streams that a refit holds at once."""
+_CAUTION = 3.0
+"""A refit also follows the noise of the sublayers before it, so it is damped the more."""
+_OF_SPARSITY = 2.0
+"""A sparse layer trains at its dense size, so less of its error is mended in the same time."""
 _OF_INT8 = {"int8": 1.0, "bfloat16": 0.01, None: 0.0}
 
 
@@ -40,7 +47,7 @@ class Shrinking:
         self._removals = {
             one: surgeon.removal(cut.parts[one.reader], moments[one.reader], one.size)
             for one in cut.sublayers
-            if cut.kept(one)
+            if cut.kept(one) and moments[one.reader].read
         }
 
     def options(self, prices: Prices) -> dict[Sublayer, list[Option]]:
@@ -48,7 +55,7 @@ class Shrinking:
 
     def _options(self, sublayer: Sublayer, prices: Prices) -> list[Option]:
         now = self._forms[sublayer]
-        if sublayer not in self._removals:
+        if sublayer not in self._removals:  # it is gone, or no answer shows what it is for
             return [Option(now, prices(sublayer, now), 0.0)]
         errors = self._removals[sublayer].errors
         pairs = [(self._cut.parts[layer], self._moments[layer]) for layer in sublayer.layers]
@@ -56,7 +63,7 @@ class Shrinking:
         if runs := [run for run in prices.runs if now.run in (0, run)]:
             sums = torch.stack([surgeon.sparsity_errors(*pair, runs, SPARSITIES) for pair in pairs]).sum(0)
             kinds = zip(itertools.product(runs, SPARSITIES), sums.flatten().tolist(), strict=True)
-            thinning |= {kind: error for kind, error in kinds if kind[1] > now.sparsity}
+            thinning |= {kind: _OF_SPARSITY * error for kind, error in kinds if kind[1] > now.sparsity}
         rounding = sum(surgeon.int8_error(*pair) for pair in pairs)
         found = []
         for groups, kind, precision in itertools.product(errors, thinning, prices.precisions):
@@ -65,8 +72,8 @@ class Shrinking:
             found.append(Option(form, prices(sublayer, form), errors[groups] + rest))
         return found
 
-    def apply(self, forms: Mapping[Sublayer, Form]) -> None:
-        """Readers go last to first, as one may also write for the next."""
+    def remove(self, forms: Mapping[Sublayer, Form]) -> None:
+        """Heads and neurons. Readers go last to first, as one may also write for the next."""
         for sublayer in reversed(self._removals):
             form, reader = forms[sublayer], self._cut.parts[sublayer.reader]
             moments = self._moments[sublayer.reader]
@@ -80,6 +87,9 @@ class Shrinking:
                 if keep is not None:
                     self._cut.parts[sublayer.reader] = replace(self._cut.parts[sublayer.reader], keep=keep)
                 self._moments[sublayer.reader] = moments.of_inputs(columns)
+
+    def thin(self, forms: Mapping[Sublayer, Form]) -> None:
+        """After `remove` and any `refit`: make what is left sparse."""
         for sublayer in self._removals:
             for layer in sublayer.layers if forms[sublayer].run else ():
                 self._thin(layer, forms[sublayer])
@@ -91,26 +101,28 @@ class Shrinking:
         def select(score: Tensor) -> Tensor:
             return topk(score[0], form.sparsity, Blocks(1, run) if run > 1 else None)[None]
 
-        if part.keep is None or part.keep.mean() > 1.01 - form.sparsity:
+        if part.keep is None or part.keep.float().mean() > 1.01 - form.sparsity:
             weight, mask = solvers.sparsegpt(
                 part.weight.detach()[None], self._moments[layer].gram[None], select
             )
-            self._cut.parts[layer] = replace(part, weight=(weight * mask)[0], keep=mask[0].to(weight))
+            self._cut.parts[layer] = replace(part, weight=(weight * mask)[0], keep=mask[0])
 
     def refit(self, dense: Cut, streams: Streams, answers: Answers, batches: Sequence[Batch]) -> None:
-        """After `apply`: fit each reader to the dense stream, which also mends the drift of those before."""
-        cut = self._cut
-        sublayers = [one for one in cut.sublayers if cut.parts[one.reader].keep is None or not cut.kept(one)]
-        targets: dict[Sublayer, list[Tensor]] = {sublayer: [] for sublayer in sublayers}
+        """After `remove`: fit each reader to the dense stream, which also mends the drift of those before."""
+        cut, targets = self._cut, dict[Sublayer, list[Tensor]]()
+        left = [one for one in self._removals if cut.parts[one.reader].keep is None or not cut.kept(one)]
 
         def remember(sublayer: Sublayer, x: Tensor, stream: Tensor) -> None:
-            targets[sublayer].append(stream.to(dense.dtype or stream.dtype, copy=True))
+            targets.setdefault(sublayer, []).append(stream.to(dense.dtype or stream.dtype, copy=True))
 
-        with torch.no_grad(), dense.applied(), streams.watching(sublayers, remember):
+        while left:
+            tokens = sum(map(len, self._moments[left[0].reader].token_weights))
+            count = max(1, _TARGET_BYTES // (tokens * dense.parts[left[0].reader].weight[:, 0].nbytes))
+            some, left = left[:count], left[count:]
             for batch in batches:
-                answers.of(batch)
-        for sublayer in sublayers:
-            self._refit(sublayer, targets.pop(sublayer), streams, answers, batches)
+                _run_until(some[-1], functools.partial(answers.of, batch), dense, streams, some, remember)
+            for sublayer in some:
+                self._refit(sublayer, targets.pop(sublayer), streams, answers, batches)
 
     def _refit(
         self,
@@ -126,7 +138,8 @@ class Shrinking:
         mean = part.weight.new_zeros(len(part.weight))
         fresh = Moments()
         for batch, target, weights in zip(batches, targets, moments.token_weights, strict=True):
-            x, stream = _first_call(lambda batch=batch: answers.of(batch), cut, streams, sublayer)  # type: ignore[misc]
+            run = functools.partial(answers.of, batch)
+            x, stream = _run_until(sublayer, run, cut, streams, [sublayer], lambda *_: None)
             miss = cut.own(reader, target, "rows").to(mean) - cut.own(reader, stream, "rows")
             x, miss = (
                 t.reshape(-1, t.shape[-1])[weights > 0].to(mean)
@@ -138,7 +151,9 @@ class Shrinking:
             mean += weights @ miss
         products, mean = (sums / moments.weight.clamp(min=1e-30) for sums in (products, mean))
         has_bias = part.bias is not None
-        change = surgeon.solved(fresh.hessian(has_bias), products - has_bias * torch.outer(mean, fresh.mean))
+        change = surgeon.solved(
+            fresh.hessian(has_bias, _CAUTION), products - has_bias * torch.outer(mean, fresh.mean)
+        )
         change *= bool(cut.kept(sublayer))
         bias = None if part.bias is None else part.bias + mean - change @ fresh.mean
         cut.parts[reader] = replace(part, weight=part.weight + change, bias=bias)
@@ -148,14 +163,23 @@ class _Reached(BaseException):
     """Ends a run. No model's own code catches it."""
 
 
-def _first_call(run: Callable[[], object], cut: Cut, streams: Streams, sublayer: Sublayer) -> list[Tensor]:
-    """The input of its reader, and its stream."""
+def _run_until(
+    last: Sublayer,
+    run: Callable[[], object],
+    cut: Cut,
+    streams: Streams,
+    watched: list[Sublayer],
+    listener: Listener,
+) -> list[Tensor]:
+    """The input of that sublayer's reader, and its stream."""
     found: list[Tensor] = []
 
-    def stop(_: Sublayer, x: Tensor, stream: Tensor) -> None:
-        found.extend([x, stream])
-        raise _Reached
+    def listen(sublayer: Sublayer, x: Tensor, stream: Tensor) -> None:
+        listener(sublayer, x, stream)
+        if sublayer is last:
+            found.extend([x, stream])
+            raise _Reached
 
-    with contextlib.suppress(_Reached), torch.no_grad(), cut.applied(), streams.watching([sublayer], stop):
+    with contextlib.suppress(_Reached), torch.no_grad(), cut.applied(), streams.watching(watched, listen):
         run()
     return found

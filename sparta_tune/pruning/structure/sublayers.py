@@ -71,10 +71,8 @@ def hooked(layers: Collection[nn.Module], hook: Callable[[Any, Tensor, Tensor], 
         yield
 
 
-def find_sublayers(
-    model: nn.Module, run: Callable[[], Any], layers: Collection[nn.Module]
-) -> tuple[list[Sublayer], list[nn.Module]]:
-    """In the order of `run`. Also those of `layers` that it calls just once, as plain products."""
+def find_sublayers(model: nn.Module, run: Callable[[], Any], layers: Collection[nn.Module]) -> list[Sublayer]:
+    """In the order of `run`. They have only `layers` that it calls just once, as plain products."""
     calls: list[tuple[nn.Module, bool]] = []
 
     def note(layer: Any, x: Tensor, y: Tensor) -> None:
@@ -113,13 +111,15 @@ def find_sublayers(
                 groups = inputs[reader].shape[-1] // size
                 own = dict(zip(writers, rows, strict=True))
                 found.append(Sublayer(name.replace("/", "."), reader, own, groups, size))
-    return _named_apart(found, names), usable
+    return _named_apart(found, names)
 
 
 def _named_apart(found: list[Sublayer], names: dict[nn.Module, str]) -> list[Sublayer]:
     """By the module that holds its layers, or by its reader where that does not tell it from the others."""
     counts = Counter(one.name for one in found)
-    return [one if one.name and counts[one.name] == 1 else replace(one, name=names[one.reader]) for one in found]
+    return [
+        one if one.name and counts[one.name] == 1 else replace(one, name=names[one.reader]) for one in found
+    ]
 
 
 def _sources(tensors: list[Tensor], owners: dict[int, nn.Module]) -> list[nn.Module]:

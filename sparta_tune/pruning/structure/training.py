@@ -16,13 +16,14 @@ from sparta_tune.pruning.structure.cut import Cut
 from sparta_tune.pruning.structure.streams import Streams
 from sparta_tune.pruning.structure.sublayers import Sublayer
 
-_LEARNING_RATE = 0.012
-_WARM_UP_STEPS = 20
-_STREAMS = 1.0
+_LEARNING_RATE, _USUAL_WIDTH = 0.0025, 768
+"""As for `MaskedAdam`. All of a row's steps add up in its output, so a narrower model takes longer ones."""
+_WARM_UP_STEPS = 40
+_STREAMS = 10.0
 """Their weight in the loss, beside the answers'."""
 _USES = 3
 """The dense model costs as much as a step, so each of its lessons is used this often."""
-_KEPT_BYTES = 256 << 20
+_KEPT_BYTES = 128 << 20
 
 
 class _Lesson(NamedTuple):
@@ -41,13 +42,16 @@ class Training:
         summed = [sublayer for sublayer in dense.sublayers if sublayer in streams.summed]
         self._watched = [sublayer for sublayer in summed if sublayer.size == 1] or summed
         self._lessons, self._chance = deque[_Lesson](), random.Random(0)
+        width = max(len(dense.parts[sublayer.reader].weight) for sublayer in dense.sublayers)
+        self._rate, self.caution = _LEARNING_RATE * min(4, (_USUAL_WIDTH / width) ** 1.5), 1.0
+        """The share of the usual rate that it trains at."""
 
     def train(self, cut: Cut, seconds: float, most_steps: int) -> int:
         """In place, at a rate that falls to nothing as the time or the steps run out. Returns the steps."""
         parts, start = cut.parts.values(), time.monotonic()
         keep = {part.weight: part.keep for part in parts if part.keep is not None}
         parameters = [tensor.requires_grad_() for part in parts for tensor in part.tensors]
-        optimizer, step = MaskedAdam(parameters, keep, _LEARNING_RATE), 0
+        optimizer, step = MaskedAdam(parameters, keep, self.caution * self._rate), 0
         while seconds > 0 and (left := 1 - max((time.monotonic() - start) / seconds, step / most_steps)) > 0:
             lesson, step = self._lesson(is_new=step % _USES == 0), step + 1
             with torch.enable_grad(), cut.applied():
