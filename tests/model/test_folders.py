@@ -62,7 +62,7 @@ def test_a_sentence_model_opens_fused_as_itself_and_as_its_transformer():
     traces = list(captures(served)[0].traces)
     assert (served.encode(texts) == model.encode(texts)).all() and captures(served)[0].traces == traces
     inner = sparta_tune.from_pretrained(transformers.AutoModel, "fast")
-    assert inner(**inputs)[0].all() and "unfused" not in sparta_tune.last_call(inner).regions.values()
+    assert inner(**inputs)[0][0].all() and "unfused" not in sparta_tune.last_call(inner).regions.values()
 
 
 def test_a_language_model_is_saved_from_generate():

@@ -51,9 +51,8 @@ def test_the_command_judges_by_labels_that_it_does_not_learn_from(cli, monkeypat
     Path("own.csv").write_text("\n".join(["text,label", *rows]))
     given, optimize = [], optimizing.optimize
     monkeypatch.setattr(optimizing, "optimize", lambda m, t, **own: given.extend(t) or optimize(m, t, **own))
-    found = json.loads(
-        cli(*["optimize", "saved", "--text", "own.csv", "--out", "fast", "--keep", "0.9", "--plot", "a.png", "--json"]).out
-    )
+    options = "--text", "own.csv", "--out", "fast", "--keep", "0.9", "--plot", "a.png"
+    found = cli("optimize", "saved", *options, "--json").json
     assert found["terms"] == "the metric, over the dense model's 1" and found["quality"] >= 0.9
     assert len(given) == 150 and Path("a.png").exists() and Path("fast/tokenizer.json").exists()
     assert zeros(type(model).from_pretrained("fast")) > 40

@@ -74,6 +74,8 @@ def test_a_pattern_is_chosen_only_where_its_kernel_is_fast(gain, run, monkeypatc
 
     monkeypatch.setattr(prices, "_timed", timed)
     model = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64))
+    for layer in model[::2]:  # a few runs of each row do all its work
+        layer.weight.data *= (0.01 + (torch.rand(64, 16) < 0.25)).repeat_interleave(4, 1)
     own, batch = anatomy_of(model, {"input": torch.randn(2000, 64)})
     cut, rates, (sublayer,) = own.whole(), prices.Rates(["int8", None]), own.sublayers
     rates.measure(None, own.sublayers, 50, 60)

@@ -51,6 +51,7 @@ def similarities(model, tokenizer):
 def test_from_a_dense_model_to_another_process(monkeypatch):
     measure = prices.Rates.measure  # of the dense kernel alone
     monkeypatch.setattr(prices.Rates, "measure", lambda *arguments: measure(*arguments[:-1], 0))
+    monkeypatch.setattr(prices.Rates, "fixed", lambda *_: 0)  # which is most of so small a model
     timed = itertools.count(1)  # each tuning is found faster than the one before
     monkeypatch.setattr(
         "sparta_tune.model.judging.audit.race", lambda *own, **_: fixed_race(1 / next(timed), 2.0)(*own)
@@ -121,7 +122,7 @@ def test_a_metric_that_nothing_pruned_meets_leaves_the_weights():
     )
     same_weights(model, before)
     assert [one.name for one in report.candidates if one.is_chosen] == ["unpruned, int8"]
-    assert len(report.candidates) == 4 and "No pruned model kept" in str(report)
+    assert len(report.candidates) == 5 and "No pruned model kept" in str(report)
 
 
 def test_a_finalist_that_fails_as_it_is_served_is_not_chosen(no_kernels):
@@ -156,13 +157,32 @@ def test_an_error_at_any_point_leaves_the_model_as_it_was(error, call):
 def test_batches_leave_no_state_and_the_clock_ends_the_rounds(monkeypatch):
     now = itertools.count()
     monkeypatch.setattr("time.monotonic", lambda: next(now) / 2)
-    monkeypatch.setattr(search, "_MOST_STEPS", 10**9)
-    model = Growing().bfloat16()
+    for limit in ("_MOST_STEPS", "_MOST_ROUNDS"):
+        monkeypatch.setattr(search, limit, 10**6)
+    model = Growing()
     report = sparta_tune.optimize(
-        model, list(torch.randn(10, 8, 9, 16).bfloat16()), keep=0.5, time_budget=200
+        model, list(torch.randn(10, 8, 9, 16)), keep=0.99, time_budget=200
     )
     assert 100 < report.seconds <= 200 and model.length == 4 and not model.training
-    assert all(weight.dtype is torch.bfloat16 and weight.grad is None for weight in model.parameters())
+    assert all(weight.grad is None for weight in model.parameters())
+
+
+@pytest.mark.usefixtures("no_kernels")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_every_output_counts_in_any_dtype(dtype):
+    class Two(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.heads = nn.ModuleList(nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 2)) for _ in "ab")
+
+        def forward(self, x):
+            return {"logits": self.heads[0](x), "place": self.heads[1](x)}
+
+    model, (x, *batches) = Two().to(dtype).requires_grad_(False), torch.randn(12, 200, 4).to(dtype)
+    expected = model(x)
+    sparta_tune.optimize(model, batches, keep=0.95)
+    assert zeros(model) > 32 and all(weight.dtype is dtype for weight in model.parameters())
+    assert all((found - expected[name]).norm() < 0.4 * found.norm() for name, found in model(x).items())
 
 
 def test_ctrl_c_while_tuning_is_not_swallowed(no_kernels, monkeypatch):

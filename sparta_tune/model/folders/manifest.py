@@ -80,10 +80,7 @@ class Manifest:
                     f"open it as what it was saved from, a {self.kind}"
                 )
             if is_sentence != (self.library == SENTENCE):
-                recipe = tuned.recipe.with_keyword("return_dict", is_sentence or None)
-                tuned = replace(
-                    tuned, recipe=replace(recipe, skip_padding=recipe.fuse and origin.hides_padding(model))
-                )
+                tuned = replace(tuned, recipe=tuned.recipe.with_keyword("return_dict", is_sentence or None))
             found.append((tuned.name if tuned.name in names else names[0], tuned))
         return found
 

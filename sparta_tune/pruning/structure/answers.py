@@ -68,6 +68,8 @@ class Answers:
             self.readings += [Reading(key, kind, _are_probabilities(tensor)) for kind in kinds]
         if not self.readings:
             raise ValueError(f"the model's output on {batch.name} holds no floating tensor to judge it by")
+        if any(_tensor(output, reading.key).isnan().all() for reading in self.readings):
+            raise ValueError(f"the model's output on {batch.name} is NaN")
         self.is_pooled = any(r.kind == EMBEDDINGS and _tensor(output, r.key).ndim == 3 for r in self.readings)
 
     @property

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from sparta_tune.backends.cpu import release_freed_memory
 from sparta_tune.pruning.inputs import upper_gram
 from sparta_tune.pruning.structure.answers import Answers, Batch
 from sparta_tune.pruning.structure.cut import Cut
@@ -140,6 +141,8 @@ def sense(
             )
             moments[layer].add(x, gradient, real[gradient.shape[:-1]], layer in readers)
         used.append(batch)
+        if len(used) % 2 == 0:  # batches of many shapes leave holes that none fits
+            release_freed_memory()
         if (time.monotonic() > deadline and len(used) >= _LEAST_BATCHES) or len(used) >= most:
             break
     if not used:

@@ -10,6 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
+from sparta_tune.backends.cpu import release_freed_memory
 from sparta_tune.pruning import solvers
 from sparta_tune.pruning.structure import surgeon
 from sparta_tune.pruning.structure.allocation import Form, Option
@@ -28,6 +29,8 @@ _CAUTION = 3.0
 """A refit also follows the noise of the sublayers before it, so it is damped the more."""
 _OF_SPARSITY = 2.0
 """A sparse layer trains at its dense size, so less of its error is mended in the same time."""
+_LEAST_SAVING = 0.003
+"""The share of the whole price that making a sublayer sparse must save."""
 _OF_INT8 = {"int8": 1.0, "bfloat16": 0.01, None: 0.0}
 
 
@@ -69,7 +72,9 @@ class Shrinking:
         for groups, kind, precision in itertools.product(errors, thinning, prices.precisions):
             form = Form(groups, *kind, precision) if groups else Form(0, precision=prices.precisions[0])
             rest = thinning[kind] + _OF_INT8[precision] * rounding if groups else 0.0
-            found.append(Option(form, prices(sublayer, form), errors[groups] + rest))
+            price, as_it_is = prices(sublayer, form), form._replace(run=now.run, sparsity=now.sparsity)
+            if form == as_it_is or not groups or prices(sublayer, as_it_is) - price > _LEAST_SAVING:
+                found.append(Option(form, price, errors[groups] + rest))
         return found
 
     def remove(self, forms: Mapping[Sublayer, Form]) -> None:
@@ -116,6 +121,7 @@ class Shrinking:
             targets.setdefault(sublayer, []).append(stream.to(dense.dtype or stream.dtype, copy=True))
 
         while left:
+            release_freed_memory()
             tokens = sum(map(len, self._moments[left[0].reader].token_weights))
             count = max(1, _TARGET_BYTES // (tokens * dense.parts[left[0].reader].weight[:, 0].nbytes))
             some, left = left[:count], left[count:]
@@ -123,6 +129,7 @@ class Shrinking:
                 _run_until(some[-1], functools.partial(answers.of, batch), dense, streams, some, remember)
             for sublayer in some:
                 self._refit(sublayer, targets.pop(sublayer), streams, answers, batches)
+                release_freed_memory()
 
     def _refit(
         self,

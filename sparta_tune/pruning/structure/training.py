@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sparta_tune.backends.cpu import release_freed_memory
 from sparta_tune.pruning.adam import MaskedAdam
 from sparta_tune.pruning.structure.answers import Answers, Batch
 from sparta_tune.pruning.structure.cut import Cut
@@ -18,7 +19,7 @@ from sparta_tune.pruning.structure.sublayers import Sublayer
 
 _LEARNING_RATE, _USUAL_WIDTH = 0.0025, 768
 """As for `MaskedAdam`. All of a row's steps add up in its output, so a narrower model takes longer ones."""
-_WARM_UP_STEPS = 40
+_WARM_UP_STEPS, _TIDY_STEPS = 40, 10
 _STREAMS = 10.0
 """Their weight in the loss, beside the answers'."""
 _USES = 3
@@ -59,6 +60,8 @@ class Training:
                     loss = self._answers.loss(self._answers.of(lesson.batch), lesson.answers)
                 if loss.isfinite():
                     optimizer.step(loss, min(1, step / _WARM_UP_STEPS) * min(1, 1.5 * left))
+            if step % _TIDY_STEPS == 0:
+                release_freed_memory()
         for parameter in parameters:
             parameter.requires_grad_(False)
         return step
