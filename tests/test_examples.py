@@ -11,6 +11,7 @@ import sparta_tune
 from sparta_tune import sparsify
 from sparta_tune.jobs import text_models
 from sparta_tune.model.folders import recipe
+from sparta_tune.model.pretrained.origin import transformer_in
 from sparta_tune.optimizing import api, serving
 from tests.model.winners import launches, seed
 from tests.pruning.models import tiny
@@ -50,7 +51,9 @@ def quick(monkeypatch, tmp_path, kernels_win):
         return model
 
     def optimized(model, batches, **options):
-        """Its rounds have tests of their own."""
+        """Its rounds have tests of their own, and one block stands for all."""
+        if inner := transformer_in(model):
+            inner.encoder.layer, inner.config.num_hidden_layers = inner.encoder.layer[:1], 1
         return optimize(model, batches[:200], **{**options, "keep": 0.9, "time_budget": 800})
 
     monkeypatch.chdir(tmp_path)

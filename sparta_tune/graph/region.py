@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from sparta_tune.backends.cpu import release_freed_memory
 from sparta_tune.families import Empty
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Params
@@ -47,6 +48,8 @@ class Region(ABC):
         if kernel not in copies:
             values = self.values(*stored) if all(map(has_memory, stored)) else None
             copies[kernel] = None if values is None else kernel.pack(values, self.smoothing())
+            del values
+            release_freed_memory()  # packing takes several times the memory of its result
         return copies[kernel]
 
     @property

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -113,13 +112,6 @@ class TextModel:
             return float(torch.cosine_similarity(embeddings(model), dense).mean())
 
         return cosine
-
-    def save(self, model: Any, folder: str | os.PathLike[str]) -> None:
-        """Save a copy of `self.model` with the original's tokenizer, pooling and later modules."""
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        model.save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
-        self._modules.save(Path(folder))
 
     @staticmethod
     def _batches(windows: Tensor, tokens: int | None) -> list[Batch]:

@@ -281,13 +281,10 @@ def _checked(
     except (Exception, KeyboardInterrupt) as error:  # the tuning itself is done
         report = replace(report, interrupted=report.interrupted or isinstance(error, KeyboardInterrupt))
         report.notes.append(f"The whole model was not timed: running it again ended in {error!r}")
-    options = (
-        survey.rows,
-        survey.backward,
-        bool(fusion.captures),
-        survey.skip_padding and bool(fusion.captures),
-    )
-    recipe.put(survey.model, recipe.made(survey.model, survey.sample.calls, *options))
+    is_fused = bool(fusion.captures)
+    if survey.sites or is_fused:
+        options = survey.rows, survey.backward, is_fused, survey.skip_padding and is_fused
+        recipe.put(survey.model, recipe.made(survey.model, survey.sample.calls, *options))
     for capture in captures(survey.model):
         for trace in capture.traces:
             trace.settle(capture.__wrapped__)

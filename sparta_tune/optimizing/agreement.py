@@ -26,6 +26,11 @@ def least_answers(kind: str, keep: float) -> int:
     return math.ceil(2 / max(1 - keep, 1 / _MOST_NEEDED) - 1e-9) if kind == LABELS else _LEAST_RANKED
 
 
+def rows_to_hold_out(keep: float) -> int:
+    """For any kind of answer, with some to spare for those that are alike."""
+    return 2 * max(least_answers(kind, keep) for kind in (LABELS, EMBEDDINGS))
+
+
 def telling(kind: str, dense: Tensor) -> int:
     """How many answers these count for. A tagger must not do well by calling every word nothing."""
     if kind != LABELS:

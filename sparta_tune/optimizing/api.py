@@ -26,7 +26,7 @@ from sparta_tune.optimizing.serving import Serving, starting_plain
 from sparta_tune.optimizing.subject import Subject
 from sparta_tune.pruning.batches import layer_by_layer
 from sparta_tune.pruning.structure.anatomy import Anatomy
-from sparta_tune.pruning.structure.answers import LABELS, Answers
+from sparta_tune.pruning.structure.answers import Answers
 from sparta_tune.pruning.structure.sublayers import hooked
 from sparta_tune.store import Cache
 from sparta_tune.tuning import Settings, Tuner
@@ -111,7 +111,7 @@ class _Run:
     def prepare(self, batches: Any, metric: Any, sample_inputs: Any, skip_padding: bool) -> Serving:
         """All that can refuse the input."""
         subject, self._trials = self.subject, max(1, min(4, round(self.budget / _SECONDS_A_TRIAL)))
-        least = 0 if metric else agreement.least_answers(LABELS, self.keep)
+        least = 0 if metric else agreement.rows_to_hold_out(self.keep)
         self._corpus = corpus.read(subject, batches, least, _READING * self.budget)
         self._sample = self._corpus.sample if sample_inputs is None else subject.given_sample(sample_inputs)
         with self._studying():
@@ -143,7 +143,7 @@ class _Run:
         own = self._anatomy
         searches = sum(_SUBLAYER_SECONDS + _LAYER_SECONDS * len(one.layers) for one in own.sublayers)
         finalist = self._reloading + self._trials * searches
-        until = self.deadline - min(1.7 * finalist, _FINALISTS * self.budget)
+        until = self.deadline - min(1.4 * finalist, _FINALISTS * self.budget)
         if not own.sublayers:
             self._notes.append(
                 "Nothing was pruned: no linear layer feeds just one other, as in a transformer."
@@ -172,7 +172,9 @@ class _Run:
             search.run()
         finalists, needed = search.passing(), 0.0
         del search
-        for attempt in finalists:
+        for attempt in self._attempts:
+            attempt.cut = attempt.cut if attempt in finalists[:2] else None
+        for attempt in finalists[:2]:
             if self._left < needed:
                 break
             start = time.monotonic()

@@ -28,6 +28,8 @@ _SPARE = 0.9
 """The share of the allowed loss that is aimed for."""
 _HOPE = 2.5
 """The most that one spell of training divides a loss of quality by."""
+_LARGE_LOSS = 0.15
+"""With less, steps are shorter, or their noise would add more loss than they take away."""
 _KEPT_CUTS = 2
 
 
@@ -66,6 +68,7 @@ class Search:
         self._prices: Prices | None = None
         self._pruning = 0.0
         """How long the latest took, with its verdict."""
+        self._caution = 1.0
         self._gain = 1.2
         """What the latest training of a newly pruned model divided its loss by."""
 
@@ -137,13 +140,14 @@ class Search:
         self.say(f"distilling at {base.price:.0%} of the time")
         cut, left, spell = base.cut.copy(), self._left - self.judge.seconds, _TRAINING * self._span
         seconds = spell if left > 1.5 * spell + self._pruning else left
-        steps = self._training.train(cut, seconds, _MOST_STEPS)
+        share = self._caution * min(1, base.verdict.loss / _LARGE_LOSS) ** 0.5
+        steps = self._training.train(cut, seconds, _MOST_STEPS, share)
         attempt = self._judged(cut, base.forms, base.steps + steps, base.spells + 1)
         gain = base.verdict.loss / attempt.verdict.loss
         self._gain = self._gain if base.spells else min(max(gain, 1.0), 1.5)
         if gain > 0.95:
             return attempt
-        self._training.caution /= 3
+        self._caution /= 3
         base.spells += 1
         return base
 

@@ -5,11 +5,13 @@ import functools
 import gc
 import os
 import statistics
+import tempfile
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import IO, Any
 
+import torch
 from torch import nn
 
 from sparta_tune.backends.cpu import release_freed_memory
@@ -22,6 +24,7 @@ from sparta_tune.model.samples.sample import Sample
 from sparta_tune.optimizing.subject import Subject
 from sparta_tune.pruning.structure.anatomy import Anatomy
 from sparta_tune.pruning.structure.cut import Cut
+from sparta_tune.pruning.targets import Target
 
 
 @contextlib.contextmanager
@@ -64,9 +67,12 @@ class Serving:
         cache_dir: str | os.PathLike[str] | None,
         max_trials: int,
     ) -> None:
-        self._subject, self._anatomy, self._sample = subject, anatomy, sample
-        self._original: Cut | None = None
-        """Held only while the model has other weights."""
+        self._subject, self._sample = subject, sample
+        self._weights = [
+            weight for layer in anatomy.dense.parts for weight in layer.parameters(recurse=False)
+        ]
+        self._originals: IO[bytes] | None = None
+        """Only while the model has other weights. They wait on disk, as tuning needs the memory."""
         self._tune = functools.partial(
             tune,
             subject.tuned,
@@ -85,12 +91,17 @@ class Serving:
     def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
         if kind is not None:
             self.untouched()
+        elif self._originals:
+            self._originals.close()
 
     def untouched(self) -> None:
         restore(self._subject.model)
-        if self._original:
-            self._original.write()
-            self._original = None
+        if self._originals:
+            self._originals.seek(0)
+            for weight, values in zip(self._weights, torch.load(self._originals), strict=True):
+                Target("", self._subject.model, weight).write(values)
+            self._originals.close()
+            self._originals = None
         gc.collect()  # traces refer to themselves, and hold packed weights
         release_freed_memory()
 
@@ -100,7 +111,10 @@ class Serving:
         """None is the unpruned model. Layers compute in the `lowest` precision, but for those `raised`."""
         self.untouched()
         if cut:
-            self._original = self._anatomy.whole()
+            file = tempfile.TemporaryFile()  # noqa: SIM115
+            torch.save([weight.detach() for weight in self._weights], file)
+            file.flush()
+            self._originals = file
             cut.write()
         named = {
             name: raised[layer] for name, layer in self._subject.tuned.named_modules() if layer in raised

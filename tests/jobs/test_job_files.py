@@ -149,7 +149,13 @@ def test_the_json_document(cli, job):
     assert document == {"format": 1, **counts, "trials": 1, "interrupted": False}
     problem = {"task": "task 1", "name": "mask0.npz", "op": "spmm", "rows": 8, "sparsity": 0.75}
     outcome = {"status": "tuned", "reason": "", "kernel": "good", "config": {}, "trials": 1}
-    outcome |= {"allowed_precision": None, "precision": None, "error": None, "precisions": {}}
+    outcome |= {
+        "allowed_precision": None,
+        "precision": None,
+        "error": None,
+        "precisions": {},
+        "quality": None,
+    }
     assert result == problem | outcome | {"dense_ms": 20, "tuned_ms": 5, "winner": digest(winner.key)}
 
 

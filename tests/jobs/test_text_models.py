@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import sparta_tune
 from sparta_tune import sparsify
 from sparta_tune.jobs import text_models
 from sparta_tune.jobs.text_models import TextModel, read_text
@@ -88,13 +89,13 @@ def test_a_saved_folder_gives_the_same_embeddings_in_another_process():
     whole, _ = sentence_model("bert", "max", dense=True)
     task = TextModel("sentences", read_text("own.txt"))
     model, twin = pruned_twins(task, whole)
-    task.save(model, "deployed")
+    sparta_tune.save(model, "deployed")
     found = torch.tensor(json.loads(subprocess.check_output([sys.executable, "-c", RELOAD, *TEXTS])))
     torch.testing.assert_close(found, twin.encode(TEXTS, convert_to_tensor=True))
     assert torch.pdist(found).min() > 0.01
 
     plain = TextModel("saved", read_text("own.txt"))
-    plain.save(plain.model, "deployed")
+    sparta_tune.save(plain.model, "deployed")
     assert not Path("deployed/modules.json").exists()
 
 

@@ -4,11 +4,14 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
+import sparta_tune
 from sparta_tune.jobs import optimizing
 from sparta_tune.jobs.examples import read_examples
 from tests.optimizing.conftest import sentences
 from tests.optimizing.models import saved, zeros
+from tests.pruning.models import saved_text_model
 
 TEXTS = sentences(300)
 
@@ -88,3 +91,32 @@ def test_the_command_refuses_before_any_work(cli, options, message):
     saved("AutoModelForSequenceClassification")
     Path("own.csv").write_text("\n".join(["text,label", *(f"{text},7" for text in TEXTS)]))
     assert message in cli("optimize", *options.split(), status=2).err and not Path("fast").exists()
+
+
+@pytest.mark.usefixtures("no_kernels")
+def test_labels_that_the_dense_model_does_not_know_are_refused(cli):
+    model, tokenizer = saved("AutoModelForSequenceClassification")
+    labels = model(**tokenizer(TEXTS, padding=True, return_tensors="pt")).logits.argmin(1).tolist()
+    Path("own.csv").write_text("\n".join(["text,label", *map("{},{}".format, TEXTS, labels)]))
+    assert "guessing would score" in cli("optimize", "saved", "--text", "own.csv", "--out", "a", status=2).err
+
+
+@pytest.mark.usefixtures("kernels_win")
+def test_tune_fuses_a_model_by_its_name_for_load(cli):
+    model, _ = saved_text_model("bert", num_hidden_layers=1)
+    sparta_tune.sparsify.prune(model, 0.8, exclude="pooler")
+    model.save_pretrained("saved")
+    found = cli(
+        "tune", "saved", "--rows", "16", "--tokens", "8", "--fuse", "--max-trials", "1", "--json"
+    ).json
+    assert "chain" in {result["op"] for result in found["results"] if result["status"] == "tuned"}
+    ids = torch.randint(50, (2, 8))
+    report = sparta_tune.load(model, {"input_ids": ids, "attention_mask": ids >= 0}, fuse=True, strict=True)
+    assert report.regions and all(region.cached for region in report.regions)
+
+
+def test_tune_fetches_what_looks_like_a_hub_name(cli, monkeypatch):
+    saved()
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: {"org/name": "saved"}[name])
+    assert "none of its" in cli("tune", "org/name", "--rows", "4").out
+    assert "no folder 'org/other'" in cli("tune", "org/other", "--rows", "4", status=2).err

@@ -160,9 +160,7 @@ def test_batches_leave_no_state_and_the_clock_ends_the_rounds(monkeypatch):
     for limit in ("_MOST_STEPS", "_MOST_ROUNDS"):
         monkeypatch.setattr(search, limit, 10**6)
     model = Growing()
-    report = sparta_tune.optimize(
-        model, list(torch.randn(10, 8, 9, 16)), keep=0.99, time_budget=200
-    )
+    report = sparta_tune.optimize(model, list(torch.randn(10, 8, 9, 16)), keep=0.99, time_budget=200)
     assert 100 < report.seconds <= 200 and model.length == 4 and not model.training
     assert all(weight.grad is None for weight in model.parameters())
 
@@ -173,7 +171,9 @@ def test_every_output_counts_in_any_dtype(dtype):
     class Two(nn.Module):
         def __init__(self):
             super().__init__()
-            self.heads = nn.ModuleList(nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 2)) for _ in "ab")
+            self.heads = nn.ModuleList(
+                nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 2)) for _ in "ab"
+            )
 
         def forward(self, x):
             return {"logits": self.heads[0](x), "place": self.heads[1](x)}

@@ -197,7 +197,7 @@ def test_a_layer_that_is_never_reached_stays_dense_and_is_named():
         ({"calibration": [torch.full((4, 16), torch.nan)]}, "layer '0': calibration batch 0 gives it NaN"),
         ({"calibration": [torch.full((4, 16), 1e25)]}, "layer '0'.*infinity"),
         ({"calibration": [torch.ones(4, 16)], "method": "topk"}, "calibration is for the methods"),
-        ({"method": "sparse_gpt"}, "'wanda' and 'sparsegpt'"),
+        ({"method": "sparse_gpt"}, "'wanda', 'sparsegpt' and 'structured'"),
         ({"calibration": [torch.ones(4, 16)], "score_shaper": sparsify.Runs(16)}, "layer '4'.*not divide"),
     ],
 )

@@ -9,7 +9,7 @@ from torch import nn
 
 from sparta_tune import sparsify
 from sparta_tune.pruning import recovery
-from sparta_tune.pruning.student import Student
+from sparta_tune.pruning.adam import MaskedAdam
 from tests.pruning.models import correlated, mlp, padded, same_weights, tiny
 
 
@@ -88,15 +88,15 @@ def test_a_rate_that_diverges_never_leaves_worse_weights(case):
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, MemoryError])
 def test_a_failure_leaves_the_best_weights_so_far(case, failure, monkeypatch):
     model, teacher, batches = case
-    before, step, count = error(model, teacher, batches[0]), Student.step, itertools.count()
+    before, step, count = error(model, teacher, batches[0]), MaskedAdam.step, itertools.count()
 
-    def failing(student, *arguments):
-        step(student, *arguments)
+    def failing(optimizer, *arguments):
+        step(optimizer, *arguments)
         if next(count) == 44:
-            student.module[0].weight.data.fill_(torch.nan)
+            next(iter(optimizer.state)).data.fill_(torch.nan)
             raise failure
 
-    monkeypatch.setattr(Student, "step", failing)
+    monkeypatch.setattr(MaskedAdam, "step", failing)
     if failure is KeyboardInterrupt:
         assert recover(model, teacher, batches, steps=120).interrupted
     else:

@@ -68,8 +68,6 @@ class SentenceModules:
         return pool
 
     def save(self, folder: Path) -> None:
-        for file in _SETTINGS:  # or those of another model, saved here before, would describe this one
-            (folder / file).unlink(missing_ok=True)
         for file, content in self._files.items():
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             (folder / file).write_bytes(content)

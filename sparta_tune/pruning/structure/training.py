@@ -44,15 +44,14 @@ class Training:
         self._watched = [sublayer for sublayer in summed if sublayer.size == 1] or summed
         self._lessons, self._chance = deque[_Lesson](), random.Random(0)
         width = max(len(dense.parts[sublayer.reader].weight) for sublayer in dense.sublayers)
-        self._rate, self.caution = _LEARNING_RATE * min(4, (_USUAL_WIDTH / width) ** 1.5), 1.0
-        """The share of the usual rate that it trains at."""
+        self._rate = _LEARNING_RATE * min(4, (_USUAL_WIDTH / width) ** 1.5)
 
-    def train(self, cut: Cut, seconds: float, most_steps: int) -> int:
-        """In place, at a rate that falls to nothing as the time or the steps run out. Returns the steps."""
+    def train(self, cut: Cut, seconds: float, most_steps: int, share: float = 1.0) -> int:
+        """In place, from `share` of the usual rate to none as the time or steps end. Gives the steps."""
         parts, start = cut.parts.values(), time.monotonic()
         keep = {part.weight: part.keep for part in parts if part.keep is not None}
         parameters = [tensor.requires_grad_() for part in parts for tensor in part.tensors]
-        optimizer, step = MaskedAdam(parameters, keep, self.caution * self._rate), 0
+        optimizer, step = MaskedAdam(parameters, keep, share * self._rate), 0
         while seconds > 0 and (left := 1 - max((time.monotonic() - start) / seconds, step / most_steps)) > 0:
             lesson, step = self._lesson(is_new=step % _USES == 0), step + 1
             with torch.enable_grad(), cut.applied():
