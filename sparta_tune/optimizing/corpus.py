@@ -20,12 +20,15 @@ from sparta_tune.optimizing.subject import Subject, Text
 from sparta_tune.optimizing.tokens import Layout
 from sparta_tune.pruning.batches import require_batches, run
 from sparta_tune.pruning.structure.answers import Batch
+from sparta_tune.pruning.structure.sublayers import linear_layers, matrix
 from sparta_tune.torch_internals import map_tensors
 
 MOST_TOKENS, MOST_ROWS, MOST_BYTES = 2_000_000, 100_000, 512 << 20
 """No more is read: of tokens and their rows, or of any other tensors."""
 _HELD_OUT, _EXAMPLE_TOKENS = 5, 16
 _USUAL_TEXTS, _USUAL_TOKENS = 32, 2048
+_USUAL_WORK = 1 << 36
+"""Multiply-adds. Tuning runs the sample dozens of times, so a large model gets a smaller one."""
 _PART = 512
 """Rows are held out in parts of this many, each a fair sample of their lengths."""
 
@@ -192,6 +195,8 @@ def _sample(subject: Subject, usual: list[Run], texts: list[Text], layout: Layou
         sizes = batch_sizes(subject.model, call.arguments)
         return subject.sample([Call(call.module, *own) for own in sizes], ())
     call = tokens.without_labels(call)
-    count = max(2, _USUAL_TOKENS // next(tensors_in(call)).shape[-1])
+    weights = sum(matrix(layer).numel() for layer in linear_layers(subject.model))
+    most = min(_USUAL_TOKENS, max(_USUAL_TOKENS // 4, _USUAL_WORK // max(1, weights)))
+    count = max(2, most // next(tensors_in(call)).shape[-1])
     first = Call("", *map_tensors(lambda tensor: tensor[:count], call.arguments))
     return subject.sample([first, tokens.middling_row(subject.model, call)], texts[:count])

@@ -73,7 +73,10 @@ class Search:
         """What the latest training of a newly pruned model divided its loss by."""
 
     def run(self) -> None:
-        latest = self._pruned(None, _price((1 - self.keep) ** 0.5 * (10 if self.judge.has_metric else 4)))
+        allowed = (1 - self.keep) ** 0.5  # the first may be the only one, so it is more careful than bold
+        latest = self._pruned(
+            None, _price(min(10 * allowed, 1.7) if self.judge.has_metric else min(4 * allowed, 0.6))
+        )
         for rounds in reversed(range(_MOST_ROUNDS - 1)):
             passing, room = self.passing(), self.room(latest)
             for attempt in self.attempts:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import sparta_tune
-from sparta_tune.families import families
+from sparta_tune.backends.cpu.features import host_features
 from tests.graph.test_still_a_model import Block
 from tests.model.winners import close, pruned, seed
 
@@ -95,9 +95,10 @@ def test_a_norm_is_right_on_a_row_of_equal_values():
 
 
 @torch.no_grad()
-def test_a_channel_that_no_weight_reads_sets_no_scale(monkeypatch):
-    # With no VNNI, the float32 kernel may be tried first.
-    monkeypatch.setitem(vars(families("chain", "cpu")["panels"]), "configs", lambda *_: [])
+@pytest.mark.skipif(
+    not any("vnni" in name for name in host_features()), reason="this chain would be in float32"
+)
+def test_a_channel_that_no_weight_reads_sets_no_scale():
     layers = nn.Sequential(nn.Linear(24, 40), nn.ReLU(), nn.Linear(40, 8))
     layers[0].weight[:, 7] = 0
     model, _ = fused(layers, precision="int8")
