@@ -33,8 +33,8 @@ from sparta_tune.tuning import Settings, Tuner
 
 _READING, _JUDGING, _UNPRUNED, _PRICING, _FINALISTS = 0.03, 0.015, 0.35, 0.03, 0.45
 """The shares of the budget that these may take."""
-_LAYER_SECONDS, _SUBLAYER_SECONDS = 0.5, 2.0
-"""About what a trial takes for each, where no kernel is cached."""
+_LAYER_SECONDS, _SUBLAYER_SECONDS = 0.4, 1.2
+"""About what tuning takes for each, where no kernel is cached."""
 _WORTH_IT = 1.03
 """How much faster a model must be than one that is changed less."""
 _SECONDS_A_TRIAL = 600
@@ -142,8 +142,8 @@ class _Run:
             precisions = precisions[1:]
         own = self._anatomy
         searches = sum(_SUBLAYER_SECONDS + _LAYER_SECONDS * len(one.layers) for one in own.sublayers)
-        finalist = self._reloading + self._trials * searches
-        until = self.deadline - min(1.4 * finalist, _FINALISTS * self.budget)
+        self._finalist = max(2.4 * self._reloading, self._reloading + searches)
+        until = self.deadline - min(2 * self._finalist, _FINALISTS * self.budget)
         if not own.sublayers:
             self._notes.append(
                 "Nothing was pruned: no linear layer feeds just one other, as in a transformer."
@@ -170,11 +170,13 @@ class _Run:
         self._attempts = search.attempts
         with self._studying():
             search.run()
-        finalists, needed = search.passing(), 0.0
+        finalists, needed = search.finalists(), 0.0
+        if self._left < 1.7 * self._finalist:  # there is time for one only
+            finalists = finalists[-1:]
         del search
         for attempt in self._attempts:
-            attempt.cut = attempt.cut if attempt in finalists[:2] else None
-        for attempt in finalists[:2]:
+            attempt.cut = attempt.cut if attempt in finalists else None
+        for attempt in finalists:
             if self._left < needed:
                 break
             start = time.monotonic()

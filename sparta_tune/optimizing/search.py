@@ -30,7 +30,6 @@ _HOPE = 2.5
 """The most that one spell of training divides a loss of quality by."""
 _LARGE_LOSS = 0.15
 """With less, steps are shorter, or their noise would add more loss than they take away."""
-_KEPT_CUTS = 2
 
 
 @dataclass(eq=False)
@@ -80,7 +79,7 @@ class Search:
         for rounds in reversed(range(_MOST_ROUNDS - 1)):
             passing, room = self.passing(), self.room(latest)
             for attempt in self.attempts:
-                attempt.cut = attempt.cut if attempt in (latest, *passing[:_KEPT_CUTS]) else None
+                attempt.cut = attempt.cut if attempt in (latest, *passing[:1], *self._safe()[:2]) else None
             release_freed_memory()
             can_prune = self._left > self._pruning
             will_train = rounds > 0 and self._left > self._pruning + _TRAINING * self._span / 2
@@ -104,6 +103,14 @@ class Search:
         """The fastest first."""
         found = [one for one in self.attempts if one.cut and self.judge.quality(one.verdict) >= self.keep]
         return sorted(found, key=lambda one: (round(one.price, 3), one.verdict.loss))
+
+    def finalists(self) -> list[Attempt]:
+        """The fastest that passes, and if that is only just, the fastest that has something to spare."""
+        passing = self.passing()
+        return list(dict.fromkeys([*passing[:1], *(self._safe()[:1] or passing[1:2])]))
+
+    def _safe(self) -> list[Attempt]:
+        return [one for one in self.passing() if self.room(one) >= 1]
 
     def room(self, attempt: Attempt) -> float:
         """How many times its loss could be, for it to pass with something to spare once it is served."""
