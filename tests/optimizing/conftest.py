@@ -11,6 +11,7 @@ from tests.cli.helpers import cli  # noqa: F401
 def short(monkeypatch, tmp_path):
     """Steps end a round, and never the clock."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sparta_tune.pruning.structure.anatomy.has_bfloat16", lambda _: True)  # everywhere
     for name, value in {"_MOST_ROUNDS": 3, "_MOST_STEPS": 4, "_MOST_SENSED": 4}.items():
         monkeypatch.setattr(search, name, value)
 

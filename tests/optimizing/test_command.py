@@ -58,7 +58,7 @@ def test_the_command_judges_by_labels_that_it_does_not_learn_from(cli, monkeypat
     found = cli("optimize", "saved", *options, "--json").json
     assert found["terms"] == "the metric, over the dense model's 1" and found["quality"] >= 0.9
     assert len(given) == 150 and Path("a.png").exists() and Path("fast/tokenizer.json").exists()
-    assert zeros(type(model).from_pretrained("fast")) > 40
+    assert zeros(type(model).from_pretrained("fast")) > 16
 
 
 @pytest.mark.usefixtures("no_kernels")

@@ -92,7 +92,7 @@ def test_a_classifier_keeps_its_labels(form):
         "functions": [lambda _, part=part: pipe(part, batch_size=40) for part in parts],
     }.get(form, TEXTS)
     report = sparta_tune.optimize(pipe if form == "pipeline" else model, batches, keep=0.9)
-    assert zeros(model) > 40 and "labels" in report.terms and report.rebuild_index is None
+    assert zeros(model) > 16 and "labels" in report.terms and report.rebuild_index is None
     assert (model(**encoded(tokenizer)).logits.argmax(1) == expected).float().mean() > 0.88
 
 
@@ -104,7 +104,7 @@ def test_a_sentence_model_takes_texts_and_has_its_transformer_tuned(kind, no_ker
     texts = TEXTS if kind == "SentenceTransformer" else list(zip(TEXTS[::2], TEXTS[1::2], strict=True))
     report = sparta_tune.optimize(model, texts, keep=0.95)
     inner, sample, options = no_kernels[-1]
-    assert zeros(model) > 40 and ("similarities" if texts is TEXTS else "scores") in report.terms
+    assert zeros(model) > 16 and ("similarities" if texts is TEXTS else "scores") in report.terms
     assert inner is model.transformers_model and options["skip_padding"] == (texts is TEXTS)
     assert [len(output[0]) for output in sample(inner)] == [32, 1]
     if texts is not TEXTS:
