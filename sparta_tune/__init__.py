@@ -14,6 +14,7 @@ if not (Path(__file__).parent / "kernels").is_dir():
 
 if TYPE_CHECKING:
     from sparta_tune import nn, sparsify
+    from sparta_tune.exporting import export
     from sparta_tune.jobs.sweep import sweep
     from sparta_tune.masks import Mask
     from sparta_tune.model import (
@@ -36,6 +37,7 @@ __all__ = [
     "Mask",
     "Report",
     "compress",
+    "export",
     "from_pretrained",
     "last_call",
     "load",
@@ -58,7 +60,7 @@ def __getattr__(name: str) -> Any:
     if name in ("nn", "sparsify"):
         return importlib.import_module(f"sparta_tune.{name}")
     homes = {"FusedPlan": "runtime.plan", "Mask": "masks", "optimize": "optimizing", "sweep": "jobs.sweep"}
-    home = homes.get(name, "model")
+    home = (homes | {"export": "exporting"}).get(name, "model")
     return getattr(importlib.import_module(f"sparta_tune.{home}"), name)
 
 

@@ -28,6 +28,7 @@ def cache_dir(tmp_path_factory, monkeypatch, compiled_kernels):
     (folder / "kernels").symlink_to(compiled_kernels)
     monkeypatch.setenv("SPARTA_TUNE_CACHE", str(folder))
     monkeypatch.setenv("SPARTA_TUNE_IGNORE_BUSY", "1")  # or what is cached would depend on the machine's load
+    monkeypatch.setenv("SPARTA_TUNE_TARGETS", "")  # a fleet's kernels would double the time of each `save`
     torch.manual_seed(0)
     yield folder
     shutil.rmtree(folder, ignore_errors=True)

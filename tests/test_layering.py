@@ -11,6 +11,7 @@ ROOT = Path(__file__).parent.parent
 ROOMS = [
     "shipping",
     "api",
+    "fleet",
     "folders",
     "pretrained",
     "compressing",
@@ -23,7 +24,7 @@ ROOMS = [
     "samples",
 ]
 LAYERS = [
-    *["cli", "jobs", "optimizing", "sparsify", "pruning", *(f"model.{room}" for room in ROOMS)],
+    *["cli", "jobs", "exporting", "optimizing", "sparsify", "pruning", *(f"model.{room}" for room in ROOMS)],
     *["checkpoints", "graph", "nn", "runtime", "tuning", "store", "kernels", "families", "backends"],
     *["ops", "sparsifiers", "masks", "torch_internals", "released_paths"],
 ]

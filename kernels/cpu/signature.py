@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from sparta_tune.backends.cpu import Launch
+from sparta_tune.backends.cpu.formula import Formula, choose
 
 REAL = "real"
 
@@ -50,6 +51,12 @@ class Call:
             raise TypeError(f"the kernel's first arguments are not {', '.join(names)}")
         others = tuple(found.values())[len(names) :]
         return lambda *first: self._kernel(*first, *others)
+
+    def unless(self, condition: Any, other: "Call") -> "Call":
+        """Or where `condition` holds, `other`, which is of the same kernel."""
+        if not isinstance(condition, Formula):
+            return other if condition else self
+        return Call(self._kernel, {n: choose(condition, other._fixed[n], v) for n, v in self._fixed.items()})
 
     def launch(self, **arguments: Any) -> Launch:
         """The same call as data, which takes tensors in place of their addresses."""

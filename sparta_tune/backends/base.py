@@ -2,9 +2,9 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -59,6 +59,30 @@ class Device(ABC):
     @abstractmethod
     def target(self) -> str:
         """What a binary depends on: devices with one target and its source's features run it."""
+
+    @property
+    def targets(self) -> list[str]:
+        """All whose binaries it runs, the best first."""
+        return [self.target]
+
+    @property
+    def instructions(self) -> str:
+        """The instruction set and the features that its kernels are for, where there is a choice."""
+        return ""
+
+    def with_instructions(self, instructions: str, features: Iterable[str] = ()) -> Self:
+        """The same device, to build kernels for other `instructions`, which it need not be able to run.
+
+        It also has those of `features` that go with them.
+        """
+        return self
+
+    def runs(self, other: "Device") -> bool:
+        return other.target in self.targets and other.features <= self.features
+
+    def environment(self) -> dict[str, str]:
+        """The variables that narrow another process's torch to its `instructions`."""
+        return {}
 
     @abstractmethod
     def compiler(self) -> str:

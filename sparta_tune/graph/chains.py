@@ -253,14 +253,14 @@ def _match(members: dict[Node, Any], least: int) -> Match | None:
     )
 
 
-def chains(graph: Graph, is_packed: bool = False) -> Iterator[Match]:
-    """Between packed tokens even one layer is a chain, so that it has a place in the plan."""
+def chains(graph: Graph, is_packed: bool = False, least: int = 2) -> Iterator[Match]:
+    """Of `least` steps. Between packed tokens even one layer is a chain, so that it has a place in the plan."""
     taken: set[Node] = set()
     never_first = ("rotary",) if is_packed else ("add", "mul", "affine")
     for node in list(graph.nodes):
         if node not in taken and (found := parse(node)) and found[0].kind not in never_first:
             members = _with_activation(node) if is_queued(example(node)) else _grow(node)
-            if match := _match(members, 1 if is_packed else 2):
+            if match := _match(members, 1 if is_packed else least):
                 taken.update(members)
                 yield match
 

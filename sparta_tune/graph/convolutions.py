@@ -167,12 +167,14 @@ def _is_last(node: Node) -> bool:
     return len(sizes(node)) == 4 and not is_contiguous(node) and is_contiguous(node, _CHANNELS_LAST)
 
 
-def _match(links: list[_Link]) -> Match:
+def _match(links: list[_Link], is_planar: bool) -> Match:
     """Earlier matches may have replaced the nodes that this one reads, so those are looked up now."""
     nodes, last = [node for link in links for node in link.nodes], links[-1]
     inputs: list[Any] = [nodes[0].args[0]]
     inputs += [operand for operand in last.sum.args if operand not in nodes] if last.sum else []
-    last_in, last_out = (_is_last(node) and _INNER not in node.meta for node in (inputs[0], nodes[-1]))
+    last_in, last_out = (
+        _is_last(node) and not (is_planar or _INNER in node.meta) for node in (inputs[0], nodes[-1])
+    )
     last_in = last_in and links[0].stage.ins >= _LEAST_INTERLEAVED
     if last_out:  # Unfused, the nodes might hand a planar input's layout on.
         output = nodes[-1]
@@ -197,7 +199,8 @@ def _match(links: list[_Link]) -> Match:
     return Match(region, nodes, inputs, stored, nodes[-1:])
 
 
-def convolutions(graph: Graph) -> Iterator[Match]:
+def convolutions(graph: Graph, least: int = 2, is_planar: bool = False) -> Iterator[Match]:
+    """Of `least` nodes. With `is_planar`, no region takes or gives an image with its channels last."""
     if not any(isinstance(layer_of(node), Conv2d) for node in graph.nodes):
         return
     chains: list[list[_Link]] = []
@@ -205,13 +208,13 @@ def convolutions(graph: Graph) -> Iterator[Match]:
     for node in graph.nodes:
         if node not in taken and (links := _grow(_convolution(node), taken)):
             nodes = [part for link in links for part in link.nodes]
-            if len(nodes) > 1 and (is_contiguous(nodes[-1]) or _is_last(nodes[-1])):
+            if len(nodes) >= least and (is_contiguous(nodes[-1]) or _is_last(nodes[-1])):
                 chains.append(links)
                 taken.update(nodes)
     for links in chains:
         if taken.issuperset((output := links[-1].nodes[-1]).users):
             output.meta[_INNER] = True
-    yield from map(_match, chains)
+    yield from (_match(links, is_planar) for links in chains)
 
 
 PATTERNS = [convolutions]

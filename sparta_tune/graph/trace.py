@@ -15,7 +15,7 @@ from sparta_tune.graph.dynamo import Traced
 from sparta_tune.graph.gradients import with_exact_gradients
 from sparta_tune.graph.nodes import STORED, LayerCall, example, is_tensor, layer_of, may_draw, written_by
 from sparta_tune.graph.normalise import normalise
-from sparta_tune.graph.region import Region
+from sparta_tune.graph.region import Pattern, Region
 from sparta_tune.graph.rewrite import Fused, patterns, replace_matches
 from sparta_tune.graph.runs import Run, join_runs
 from sparta_tune.graph.surroundings import Footprint, Surroundings
@@ -43,31 +43,48 @@ class Untraceable(Exception):
     """Says why no graph can stand in for a call."""
 
 
+class Rewritten(NamedTuple):
+    traced: Traced
+    towers: list[Tower]
+    regions: list[Region]
+
+
+def rewritten(
+    root: nn.Module,
+    name: str,
+    call: Call,
+    regions: dict[Hashable, Region],
+    scope: Scope,
+    wanted: Sequence[Pattern],
+) -> Rewritten:
+    """A call's graph, with a node for each tower and for each match of the `wanted` patterns."""
+    try:
+        with library.capturing():
+            traced = Traced(*call)
+    except Exception as error:
+        cause = getattr(error, "inner_exception", None) or error
+        raise Untraceable(f"its graph breaks ({str(cause).strip().partition(chr(10))[0]})") from error
+    graph = traced.graph.graph
+    weights = _name_stored(graph, traced.inputs, root, name)
+    if _writes_its_inputs(graph):  # a call that fails halfway could then not be made again
+        raise Untraceable("it writes to an argument, a buffer or a parameter")
+    normalise(graph)
+    try:
+        towers = build_towers(graph, weights, regions, scope.skip_padding) if scope.has_towers else []
+    except Exception as error:
+        raise Untraceable(f"its graph could not be rewritten ({error!r})") from error
+    found = replace_matches(graph, wanted, regions)
+    return Rewritten(traced, towers, found + [region for tower in towers for region in tower.regions])
+
+
 class Trace:
     """`run(*call)` stands in for a call that it `serves`. It holds for the grad mode that it was made in."""
 
     def __init__(
         self, root: nn.Module, name: str, call: Call, regions: dict[Hashable, Region], scope: Scope
     ) -> None:
-        try:
-            with library.capturing():
-                self._traced = traced = Traced(*call)
-        except Exception as error:
-            cause = getattr(error, "inner_exception", None) or error
-            raise Untraceable(f"its graph breaks ({str(cause).strip().partition(chr(10))[0]})") from error
-        module, graph = traced.graph, traced.graph.graph
-        weights = _name_stored(graph, traced.inputs, root, name)
-        if _writes_its_inputs(graph):  # a call that fails halfway could then not be made again
-            raise Untraceable("it writes to an argument, a buffer or a parameter")
-        normalise(graph)
-        try:
-            self.towers = (
-                build_towers(graph, weights, regions, scope.skip_padding) if scope.has_towers else []
-            )
-        except Exception as error:
-            raise Untraceable(f"its graph could not be rewritten ({error!r})") from error
-        self.regions = replace_matches(graph, patterns(), regions)
-        self.regions += [region for tower in self.towers for region in tower.regions]
+        traced, self.towers, self.regions = rewritten(root, name, call, regions, scope, patterns())
+        self._traced, module = traced, traced.graph
         self.grad_modes = {torch.is_grad_enabled()}
         self.has_subgraphs = bool(next(module.children(), None))
         """As for an autograd function, which a trace without gradients would see into."""
@@ -77,7 +94,7 @@ class Trace:
         self._next_footprint = 0.0
         is_simple = all(isinstance(leaf, Tensor | int | float | str | None) for leaf in leaves(call[1:]))
         self._example = call[1:] if is_simple else None
-        self.runs: list[Run] = [run for tower in self.towers for run in tower.runs]
+        self.runs: list[Run] = [run for tower in self.towers for run in tower.join_runs()]
         self.run = traced.function(_function(module, self.runs))
 
     def misreads(self, call: Call, like: Call) -> bool:

@@ -66,7 +66,7 @@ def foreign(winners: Iterable[Winner]) -> Counter[str]:
             device = open_device(_kind(winner))
             differing = differences(hardware_key(device), hardware_of(winner.key))
             obstacle = winner.obstacle(device)
-            runs = not obstacle and winner.key["target"] == device.target
+            runs = not obstacle and winner.key["target"] in device.targets
             differing += [obstacle] if obstacle and winner.key["target"] == device.target else []
         except Unavailable as error:
             runs, differing = False, [f"they are for {winner.key['device']}, and {error}"]

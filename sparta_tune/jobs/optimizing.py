@@ -55,7 +55,7 @@ def optimized(task: OptimizeTask, cache_dir: Path | None, progress: bool | None)
             cache_dir=cache_dir,
             progress=progress,
         )
-        save(model, task.out)
+        save(model, task.out, cache_dir=cache_dir, progress=progress)
     record = {"format": FORMAT, "stamp": _stamp(task), **report.to_dict()}
     write_atomically(task.out / REPORT, json.dumps(record, indent=1).encode())
     return report

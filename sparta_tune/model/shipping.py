@@ -10,23 +10,37 @@ from torch import nn
 import sparta_tune
 from sparta_tune.graph.capture import captures
 from sparta_tune.model.api import load_as_saved
+from sparta_tune.model.fleet import Fleet, Need, Targets
 from sparta_tune.model.folders import manifest, recipe, staging, weights
 from sparta_tune.model.folders.manifest import Manifest, Tuned
 from sparta_tune.model.layers import discovery
 from sparta_tune.model.layers.precision import Precision, Precisions
 from sparta_tune.model.pretrained import loading
 from sparta_tune.model.samples.sample import Sample, is_pipeline, require_module
+from sparta_tune.ops import Problem
 from sparta_tune.runtime.layer import Layer
 from sparta_tune.store import Cache
 
 
-def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
+def save(
+    model: Any,
+    folder: str | os.PathLike[str],
+    *,
+    targets: Targets = None,
+    tokenizer: Any = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    progress: bool | None = None,
+) -> None:
     """Write a folder with the weights, any tokenizer and pooling, the kernels and how they were tuned.
 
     `from_pretrained` opens it, or `load(model, cache_dir=folder)` for a plain torch model. `folder` is new,
     empty or one that was saved before, and after an error it is as it was. `tokenizer` is by default the
     model's own, or the one under the name that it was loaded by.
+
+    `targets` names the instruction sets to hold kernels for besides this machine's own, such as "avx2" or
+    "neon+dot": by default AVX2. They are tuned now, and kept in `cache_dir` too.
     """
+    fleet = Fleet(targets, Cache(cache_dir))
     pipeline, model = (model, model.model) if is_pipeline(model) else (None, require_module(model))
     device = str(next(model.parameters(), torch.zeros(())).device)
     library, options = weights.library_of(model), weights.options_of(model)
@@ -36,7 +50,7 @@ def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None) -
     with staging.staged(Path(folder).expanduser()) as new:
         weights.write(model, pipeline, tokenizer, new)
         weights.require_same(model, new, saved)
-        _write_kernels(model, saved.tuned, new)
+        _write_kernels(model, saved.tuned, new, fleet, progress)
         saved.write(new)
 
 
@@ -71,20 +85,29 @@ def _refusal(module: nn.Module, own: recipe.Recipe) -> str:
     return ""
 
 
-def _write_kernels(model: nn.Module, tuned: list[Tuned], folder: Path) -> None:
-    cache, smoothing = Cache(folder), {}
+def _write_kernels(
+    model: nn.Module, tuned: list[Tuned], folder: Path, fleet: Fleet, progress: bool | None
+) -> None:
+    cache, smoothing, needs = Cache(folder), {}, dict[Problem, Need]()
+    found: list[Any] = []
     for index, own in enumerate(tuned):
         module = model.get_submodule(own.name)
         sites = discovery.sites(module)
-        slots = [slot for site in sites for slot in site.operator.slots]
-        slots += [region.slot for capture in captures(module) for region in capture.regions.values()]
-        for binding in (binding for slot in slots for binding in slot.bindings):
-            cache.put_winner(binding.winner)
-            if binding.winner.binary and binding.binary:
-                cache.put_binary(binding.winner.binary, binding.binary)
+        regions = [region for capture in captures(module) for region in capture.regions.values()]
+        fused = {layer.slot for region in regions if region.slot.active for layer in region.layers}
+        slots = [(site.name, slot) for site in sites for slot in site.operator.slots]
+        for name, slot in [*slots, *((region.name, region.slot) for region in regions)]:
+            found += slot.bindings
+            on_cpu = [binding for binding in slot.bindings if binding.device.type == "cpu"]
+            needs |= {binding.problem: Need(name, binding.winner, slot in fused) for binding in on_cpu}
         for site in sites:
             if isinstance(site.operator, Layer) and (factors := site.operator.weight.smoothing) is not None:
                 smoothing[f"{index}/{site.name}"] = factors
+    found += [outcome for own in fleet.winners(needs, progress).values() for outcome in own.values()]
+    for one in found:
+        cache.put_winner(one.winner)
+        if one.winner.binary and one.binary:
+            cache.put_binary(one.winner.binary, one.binary)
     if cache.unwritten:
         raise OSError(f"the kernels could not be written to {folder}")
     weights.write_tensors(smoothing, folder / manifest.SMOOTHING)

@@ -147,11 +147,12 @@ class Slot:
         if winner.family == DENSE:
             new = Binding(problem, device, winner, binary, self._dense(problem, device))
         else:
-            opened, family = open_device(device), families(self.op, device.type)[winner.family]
+            opened, family = winner.view(open_device(device)), families(self.op, device.type)[winner.family]
             layout = family.plan_key(problem, winner.config, opened)
             key = (
                 replace(problem, rows=1, precision=None),
                 opened.signature,
+                opened.instructions,
                 family.name,
                 winner.config,
                 layout,
@@ -238,10 +239,10 @@ def _runnable(
     if winner.family == DENSE:
         return winner, binary
     opened, family = open_device(device), families(problem.op, device.type).get(winner.family)
-    if not winner.obstacle(opened) and family and winner.is_current(family, problem, opened):
+    if not winner.obstacle(opened) and family and winner.is_current(family, problem, winner.view(opened)):
         return winner, binary
     with Tuner(Cache(), Settings()) as tuner:
-        outcome = tuner.ready(winner, problem, opened)
+        outcome = tuner.adapted(winner, problem, opened)
     if outcome.winner is None:
         raise Unavailable(outcome.reason)
     return outcome.winner, outcome.binary

@@ -151,7 +151,7 @@ class Runner:
 
     def __init__(self, plan: FusedPlan) -> None:
         device = open_device(_CPU)
-        if device.target != plan.target:
+        if plan.target not in device.targets:
             raise Unavailable(f"the plan's kernels are for {plan.target}, and this is {device.target}")
         self._workspace, self._outputs, self._constants = plan.workspace, plan.outputs, plan.constants
         names = [view.buffer for view in (*plan.inputs, *plan.outputs)]

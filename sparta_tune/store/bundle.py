@@ -20,8 +20,8 @@ from sparta_tune.store.cache import (
 )
 from sparta_tune.store.winner import Winner, digest
 
-FORMAT = 2
-"""It differs from 1 only in the format of the winners inside."""
+FORMAT = 3
+"""It differs from the earlier ones only in the format of the winners inside."""
 LARGEST_BUNDLE = 1 << 30
 """Bytes, once unpacked, as is `LARGEST_MEMBER`."""
 LARGEST_MEMBER = 1 << 25
@@ -83,7 +83,7 @@ def _manifest(archive: zipfile.ZipFile) -> tuple[str, dict[str, str]]:
         raise ValueError("it is compressed by another method than deflate")
     try:
         manifest = json.loads(_read(archive, _MANIFEST))
-        if manifest["format"] not in (1, FORMAT):
+        if manifest["format"] not in (1, 2, FORMAT):
             raise ValueError(f"its format is {manifest['format']!r}, and this release reads up to {FORMAT}")
         return str(manifest["release"]), dict(manifest["sha256"])
     except (KeyError, TypeError):

@@ -22,8 +22,8 @@ from sparta_tune.backends import Device, Source
 from sparta_tune.ops import Problem
 from sparta_tune.store.winner import OPTIONAL_FIELDS, Key, Winner, digest, is_key, problem_key
 
-FORMAT = 2
-"""Of winners. Format 1 lacks some fields, which `Winner`'s defaults stand for."""
+FORMAT = 3
+"""Of winners. Earlier ones lack some fields, which `Winner`'s defaults stand for."""
 _BINARY_HEADER = b"sparta_tune kernel 1\n"
 
 
@@ -166,7 +166,7 @@ def encode_winner(winner: Winner) -> bytes:
 def decode_winner(content: bytes) -> Winner | None:
     try:
         entry = json.loads(content)
-        sound = entry["format"] in (1, FORMAT) and entry["digest"] == digest(entry["winner"])
+        sound = entry["format"] in (1, 2, FORMAT) and entry["digest"] == digest(entry["winner"])
         return Winner(**entry["winner"]) if sound and is_key(entry["winner"]["key"]) else None
     except (ValueError, KeyError, TypeError):
         return None

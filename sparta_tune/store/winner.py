@@ -37,6 +37,8 @@ _FORMAT_1_FAMILIES = {
     "weight_grad": "block dots gather",
 }
 """The families of the release whose winners do not say which they met."""
+ANY = "any processor"
+"""The device of a winner that the cost model chose, and that was timed nowhere."""
 SPEED_FIELDS = ("device", "features", "multiprocessors", "threads", "rows")
 """Fields of a key that decide only how fast a kernel is, from the most important to the least."""
 
@@ -129,6 +131,8 @@ class Winner:
     """The digest of the mask that was searched and timed, where this one only had the result checked."""
     estimates: dict[str, float] = field(default_factory=dict)
     """Each family's best estimate, where the search may stand for other masks with the same estimates."""
+    checked: bool = True
+    """False where its kernel could not run where it was built. It is checked before it is bound."""
 
     @property
     def rivals(self) -> set[str]:
@@ -151,10 +155,15 @@ class Winner:
         """Why `device` cannot execute this winner's kernel, or "" if it can, however fast."""
         if self.family == DENSE:
             return ""
-        if self.key["target"] != device.target:
+        if self.key["target"] not in device.targets:
             return f"its kernels are for {self.key['target']}, and this is {device.target}"
         missing = sorted(set(self.features) - device.features)
         return f"its kernels need {', '.join(missing)}, which this device lacks" if missing else ""
+
+    def view(self, device: Device) -> Device:
+        """`device` with only the instructions that this winner was chosen among, if it can run it."""
+        had = self.key.get("features", "").split() if "precision" in self.key else device.features
+        return device.with_instructions(self.key["target"], {*self.features, *had} & device.features)
 
     def is_current(self, family: Family, problem: Problem, device: Device) -> bool:
         """Whether the binary that this winner was checked with suits the plans that `family` makes now."""

@@ -40,7 +40,9 @@ class Bench:
         self._evict: Callable[[], object] | None = None
         self.close()
 
-    def open(self, problem: Problem, device: torch.device, threads: int, cold: bool = False) -> None:
+    def open(
+        self, problem: Problem, device: torch.device, threads: int, instructions: str, cold: bool = False
+    ) -> None:
         evict = self._evict
         self.close()
         if threads != torch.get_num_threads():
@@ -48,7 +50,7 @@ class Bench:
         if device.type == "cuda":
             torch.cuda.set_device(device)
             torch.backends.cuda.matmul.fp32_precision = "tf32" if problem.tf32 else "ieee"
-        self.device = open_device(device)
+        self.device = open_device(device).with_instructions(instructions)
         if all_ops()[problem.op].reads_in_place:
             release_freed_memory()  # the last problem's weight
         self._problem, self._op = problem, all_ops()[problem.op]

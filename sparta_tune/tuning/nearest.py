@@ -1,40 +1,61 @@
 """What the cache has for a problem that it has no winner for: one to borrow, or the cause of the miss."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from sparta_tune.backends import Device
 from sparta_tune.families import DENSE
 from sparta_tune.ops import Problem, all_ops
 from sparta_tune.store import Cache, Key, Winner, differences
-from sparta_tune.store.winner import SPEED_FIELDS
+from sparta_tune.store.winner import ANY, SPEED_FIELDS
 
 _LEAD_AT_OTHER_ROWS = 1.15
 """How much faster than dense a winner must look, at rows that it was not tuned for, to be borrowed."""
 
 
-def lenders(problem: Problem, key: Key, winners: Iterable[Winner]) -> list[Winner]:
-    """Of the winners for the problem's mask, those that should serve it well, best first."""
-    near = [w for w in winners if w.key != key and _essence(w.key) == _essence(key)]
+def lenders(problem: Problem, key: Key, device: Device, winners: Iterable[Winner]) -> list[Winner]:
+    """Of the winners for the problem's mask, those that should serve it well, best first.
+
+    Those for the widest instructions that run here lead, and those of a CPU that cannot run come last.
+    """
+    by_reach: dict[tuple[int, int], list[Winner]] = defaultdict(list)
+    for winner in winners:
+        target, had = winner.key["target"], set(winner.key.get("features", "").split())
+        is_kin = target == key["target"] or (device.instructions and "threads" in winner.key)
+        if is_kin and winner.key != key and _essence(winner.key | {"target": key["target"]}) == _essence(key):
+            runs = target in device.targets and not winner.obstacle(device)
+            place = device.targets.index(target) if runs else len(device.targets)
+            by_reach[place, -len(had & device.features)].append(winner)
+    return [winner for reach in sorted(by_reach) for winner in _in_order(problem, key, by_reach[reach])]
+
+
+def _in_order(problem: Problem, key: Key, near: list[Winner]) -> list[Winner]:
     near.sort(key=lambda w: (abs(math.log(w.key["rows"] / key["rows"])), _distance(key, w.key)))
     if not all_ops()[problem.op].probe_rows:  # its lead over dense does not depend on the rows
         return near
     least = {True: 1.0, False: _LEAD_AT_OTHER_ROWS}
     faster = [w for w in near if _lead(w, problem) > least[w.key["rows"] == key["rows"]]]
-    faster.sort(key=lambda winner: -_lead(winner, problem))
+    faster.sort(key=lambda w: (w.key["rows"] != key["rows"], w.key["device"] == ANY, -_lead(w, problem)))
     return faster + [w for w in near if w.family == DENSE and w.key["rows"] == key["rows"]]
 
 
 def loan(key: Key, winner: Winner) -> str:
     """What differs, for a report."""
     there = winner.key
+    instructions = "+".join([there["target"], *there.get("features", "").split()])
+    if there["device"] == ANY:
+        return f"chosen by the cost model for {there['target']}"
     parts = [f"{winner.rows} row{'s' * (winner.rows != 1)}"] if there["rows"] != key["rows"] else []
     for name in ("threads", "multiprocessors"):
         if there.get(name) != key.get(name):
             parts.append(f"{there.get(name)} {name.removesuffix('s') if there.get(name) == 1 else name}")
     if there["device"] != key["device"]:
         parts.append(there["device"])
-    elif there.get("features") != key.get("features"):
+    if there["target"] != key["target"]:
+        parts.append(instructions)
+    elif there["device"] == key["device"] and there.get("features") != key.get("features"):
         parts.append("a device with other features")
     return f"tuned for {' and '.join(parts)}"
 

@@ -36,7 +36,7 @@ class Session:
         self.notes: list[str] = []
         self._worker, self._cache, self._patience = worker, cache, patience or Patience()
         self._uncompilable: dict[str, CandidateError] = {}
-        self._setup = (problem, device.torch_device, torch.get_num_threads())
+        self._setup = (problem, device.torch_device, torch.get_num_threads(), device.instructions)
 
     def source(self, family: str, config: Config) -> Source | None:
         return self._family(family).source(self.problem, config, self.device)

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from multiprocessing import Pipe
 from typing import Any
 
@@ -35,8 +35,9 @@ class CandidateError(Exception):
 class Worker:
     """Calls methods of a `Bench` in a child process, which starts on demand and again after a crash."""
 
-    def __init__(self) -> None:
-        self.context = _context()
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        self._environment = dict(environment or {})
+        self.context = _context(), self._environment
         self.problem: tuple[Any, ...] | None = None
         """The arguments of `Bench.open` that the running child has seen."""
         self._process: subprocess.Popen[bytes] | None = None
@@ -81,7 +82,7 @@ class Worker:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "sparta_tune.tuning.bench", str(theirs.fileno())],
-                env={**os.environ, **_QUIET, **threads, "PYTHONPATH": path},
+                env={**os.environ, **_QUIET, **threads, **self._environment, "PYTHONPATH": path},
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
@@ -112,7 +113,7 @@ class Worker:
 
 def _context() -> tuple[Any, ...]:
     """What a child inherits, and so what must be unchanged for it to be used again."""
-    prefixes = ("SPARTA_TUNE_FAMILIES", "CUDA_", "ATEN_", "OMP_", "MKL_")
+    prefixes = ("SPARTA_TUNE_FAMILIES", "SPARTA_TUNE_ISA", "CUDA_", "ATEN_", "OMP_", "MKL_", "ONEDNN_")
     return tuple(sys.path), {k: v for k, v in os.environ.items() if k.startswith(prefixes)}
 
 
@@ -121,9 +122,9 @@ _idle_lock = threading.Lock()
 
 
 @contextlib.contextmanager
-def borrow() -> Iterator[Worker]:
+def borrow(environment: Mapping[str, str] | None = None) -> Iterator[Worker]:
     """A worker for this thread alone: the last one used, if it is still there."""
-    worker = Worker()
+    worker = Worker(environment)
     with _idle_lock:
         for waiting in [w for w in _idle if w.context == worker.context][:1]:
             _idle.pop(waiting).cancel()

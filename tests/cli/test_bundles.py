@@ -146,7 +146,7 @@ def test_an_oversized_archive(cli, members, monkeypatch):
 def test_other_formats(cli, members):
     assert "another method" in refusal(cli, members, method=zipfile.ZIP_BZIP2)
     assert "no sound manifest.json" in refusal(cli, {"notes.txt": b""})
-    assert "its format is 3" in refusal(cli, members | {"manifest.json": '{"format": 3}'})
+    assert "its format is 4" in refusal(cli, members | {"manifest.json": '{"format": 4}'})
     assert "absent.zip: No such file" in cli.refuses("cache", "import", "absent.zip")
 
 

@@ -32,7 +32,7 @@ DAMAGE = {
     "emptied": lambda data: b"",
     "truncated": lambda data: data[: len(data) // 2],
     "one byte": lambda data: data[:-40] + bytes([data[-40] ^ 1]) + data[-39:],
-    "later format": lambda data: data.replace(b'"format": 2', b'"format": 3').replace(
+    "later format": lambda data: data.replace(b'"format": 3', b'"format": 4').replace(
         b"kernel 1", b"kernel 2"
     ),
 }

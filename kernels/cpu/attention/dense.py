@@ -16,6 +16,7 @@ from torch import Tensor
 
 from sparta_tune.backends import Source, Work
 from sparta_tune.backends.cpu import Cpu, Launch, Scratch, tir_source
+from sparta_tune.backends.cpu.formula import choose, threads_for
 from sparta_tune.families import Config, Empty, Family, Plan
 from sparta_tune.ops import Operands, Problem
 
@@ -119,7 +120,7 @@ class Packed(Family[Cpu]):
                 kind = BOOLEAN if mask.dtype is torch.bool else ADDITIVE
             by_q, by_k, by_v = q.stride(), k.stride(), v.stride()
             by_mask = (0, 0, 0) if mask is None else mask.stride()
-            threads = torch.get_num_threads() if batch * heads * queries * keys * dim > _LEAST_SHARED else 1
+            threads = choose(batch * heads * queries * keys * dim > _LEAST_SHARED, threads_for(q), 1)
             worker_size = whole_pages(packed_at + round_up(keys, panel) * per_key + QUEUE_FLOATS)
             described = call.launch(
                 q=q,

@@ -6,6 +6,7 @@ kinds. Each linear step takes the kind that is fastest for its mask, among those
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from sparta_tune.backends import Source, Work
 from sparta_tune.backends.cpu import Cpu, Launch, Scratch
+from sparta_tune.backends.cpu.formula import threads_for
 from sparta_tune.families import Config, Empty, Family, Plan
 from sparta_tune.masks import Mask
 from sparta_tune.ops import PRECISIONS, Operands, Problem
@@ -111,7 +113,7 @@ class Panels(Family[Cpu]):
             outputs = tuple(
                 [empty((*leading, width), dtype=dtype, device=inputs[0].device) for width in widths]
             )
-            call, size, sizes = launcher(leading.numel(), torch.get_num_threads())
+            call, size, sizes = launcher(math.prod(leading), threads_for(inputs[0]))
             tensors = dict(zip(TENSORS, inputs + outputs, strict=False))
             launch(call.launch(**tensors, packed=packed, scratch=Scratch(size), **sizes))
             return outputs

@@ -8,6 +8,7 @@ import torch
 
 from sparta_tune.backends import Source, Work
 from sparta_tune.backends.cpu import Cpu, tir_source
+from sparta_tune.backends.cpu.formula import Size, choose, least
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Problem
 from sparta_tune.ops.chain import Chain
@@ -22,7 +23,7 @@ from .program import alone, in_stages
 
 _STEP_CYCLES = {"input": 3, "linear": 3, "add": 1, "mul": 1, "affine": 1, "relu": 1}
 """For one vector of one channel. Other steps take 6."""
-Launcher = Callable[[int, int], tuple[Call, int, dict[str, int]]]
+Launcher = Callable[[Size, Size], tuple[Call, Size, dict[str, Size]]]
 """From rows and threads to the call, its bytes of scratch, and its sizes."""
 
 
@@ -35,13 +36,13 @@ def panel_shapes(rows: int, device: Cpu, most: int = 4) -> Iterator[tuple[int, i
     yield from [(tallest // 2, 1)] * (team > 1 and needed >= device.threads)
 
 
-def _sharing(rows: int, threads: int, cut: Cut, lanes: int) -> tuple[int, int]:
+def _sharing(rows: Size, threads: Size, cut: Cut, lanes: int) -> tuple[Size, Size]:
     """The number of panels, and of threads that share one."""
     vectors = -(-rows // lanes)
     panels = -(-vectors // cut.vectors)
-    if 2 * panels <= threads and (cut.parts > 1 or vectors < threads):
-        return panels, threads // panels
-    return min(vectors, round_up(panels, threads)), 1
+    shares = (2 * panels <= threads) & ((cut.parts > 1) | (vectors < threads))
+    apart = least(vectors, round_up(panels, threads))
+    return choose(shares, panels, apart), choose(shares, threads // panels, 1)
 
 
 @dataclass(frozen=True)
@@ -97,11 +98,16 @@ class Tiling:
             own |= dict.fromkeys(TENSORS, 0) | {"turn_count": len(program.turns), "size": size}  # type: ignore[arg-type]
             calls.append((SIGNATURE.bind(kernel, **own), size))
 
-        def launcher(rows: int, threads: int) -> tuple[Call, int, dict[str, int]]:
+        (solo, solo_size), (shared, shared_size) = calls
+
+        def launcher(rows: Size, threads: Size) -> tuple[Call, Size, dict[str, Size]]:
             panels, team = _sharing(rows, threads, cut, lanes)
-            call, size = calls[team > 1]
             sizes = {"rows": rows, "threads": threads, "panels": panels, "team": team}
-            return call, size * (threads if team == 1 else panels), sizes
+            return (
+                solo.unless(team > 1, shared),
+                choose(team > 1, shared_size * panels, solo_size * threads),
+                sizes,
+            )
 
         return layout, launcher
 

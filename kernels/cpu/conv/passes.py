@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sparta_tune.backends.cpu import Launch, Scratch
+from sparta_tune.backends.cpu.formula import least, threads_for, turns
 from sparta_tune.families import Empty
 from sparta_tune.ops.conv import Window
 from sparta_tune.ops.conv_chain import Stages
@@ -58,10 +59,10 @@ class Run:
             dtype=x.dtype,
             device=x.device,
         )
-        threads, most = torch.get_num_threads(), min(rows, self._images)
+        threads, most = threads_for(x), least(rows, self._images)
         size, last = self._worker_bytes * threads + 2 * between * most, len(sizes) - 1
         places = [Scratch(size, self._worker_bytes * threads + turn * between * most) for turn in range(2)]
-        for first in range(0, rows, most):
+        for first in turns(rows, most):
             source: Tensor | Scratch = x[first]
             for index, (step, own) in enumerate(zip(self._passes, sizes, strict=True)):
                 target = y[first] if index == last else places[index % 2]
@@ -75,7 +76,7 @@ class Run:
                         floor=step.clamp[0],
                         ceiling=step.clamp[1],
                         scratch=Scratch(size),
-                        rows=min(most, rows - first),
+                        rows=least(most, rows - first),
                         threads=threads,
                         **dict(zip(("height", "width", "out_height", "out_width"), own, strict=True)),
                     )

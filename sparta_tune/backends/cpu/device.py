@@ -4,18 +4,21 @@ import ctypes
 import functools
 import importlib.metadata
 import importlib.util
+import os
 import platform
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 import torch
 
 from sparta_tune.backends.base import Device, Source, Unavailable, Work
 from sparta_tune.backends.cpu.features import host_features, marked, unmarked
-from sparta_tune.backends.cpu.isa import InstructionSet, instruction_sets
+from sparta_tune.backends.cpu.isa import InstructionSet, instruction_sets, named
 
+NARROWING = "SPARTA_TUNE_ISA"
+_SERIAL = "-serial"
 _CYCLES_PER_MS = 2.5e6
 _FAR_BYTES_PER_CYCLE = 6
 _LAUNCH_MS = 0.005
@@ -54,7 +57,23 @@ class Cpu(Device):
 
     @property
     def target(self) -> str:
-        return self.isa.name if self.openmp else f"{self.isa.name}-serial"
+        return self.targets[0]
+
+    @property
+    def targets(self) -> list[str]:
+        return [name if self.openmp else name + _SERIAL for name in (self.isa.name, *self.isa.narrower)]
+
+    @property
+    def instructions(self) -> str:
+        return self.isa.target
+
+    def with_instructions(self, instructions: str, features: Iterable[str] = ()) -> Self:
+        isa = named(instructions.replace(_SERIAL, ""))
+        return replace(self, isa=isa, features=isa.features.union(features))
+
+    def environment(self) -> dict[str, str]:
+        is_narrowed = self.instructions != _host().instructions
+        return self.isa.environment(self.features) if is_narrowed and _host().runs(self) else {}
 
     def compiler(self) -> str:
         if importlib.util.find_spec("tvm") is None:
@@ -95,6 +114,19 @@ class Cpu(Device):
 
 
 def open_device(device: torch.device) -> Cpu:
+    host = _host()
+    if not (asked := os.environ.get(NARROWING)):
+        return host
+    try:
+        narrow = host.with_instructions(asked)
+    except ValueError as error:
+        raise ValueError(f"${NARROWING}: {error}") from None
+    if not host.runs(narrow):
+        raise ValueError(f"${NARROWING} is {asked}, and torch finds only {host.instructions} here")
+    return narrow
+
+
+def _host() -> Cpu:
     levels = {isa.level: isa for isa in instruction_sets().values() if isa.machine == platform.machine()}
     if platform.system() != "Linux" or not levels:
         raise Unavailable(f"CPU kernels need Linux on x86-64 or aarch64, not {platform.platform(terse=True)}")

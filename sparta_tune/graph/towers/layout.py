@@ -4,7 +4,9 @@ A token is padding if no query sees it and no output shows it. The others are pa
 2301.10936), and each attends within its own item.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -30,29 +32,41 @@ class Sight(NamedTuple):
     """Those that are computed, where the mask has an axis of heads."""
 
 
+class Masks(NamedTuple):
+    attention: Sequence[Tensor]
+    shown: Sequence[Tensor] | None
+    """For each reader of an output, the tokens that it reads. With None, all are computed."""
+    position: Tensor | int | None
+    """That of each item's picked token."""
+
+    def plain(self, sights: Sequence[Sight], like: Tensor) -> dict[tuple[int | None, float | None], Tensor]:
+        """By a sight's first two fields."""
+        keys = dict.fromkeys((s.mask, s.fill) for s in sights if s.mask is not None)
+        return {(mask, fill): _plain(self.attention[mask], fill, like) for mask, fill in keys}
+
+    def positions(self, like: Tensor) -> Tensor | None:
+        """Indexing checks them, and counts negative ones from the end."""
+        if self.position is None:
+            return None
+        return torch.arange(like.shape[1], device=like.device)[self.position].expand(like.shape[0])
+
+    def tell_padding(self, sights: Sequence[Sight]) -> bool:
+        return self.shown is not None and bool(sights) and all(sight.mask is not None for sight in sights)
+
+
 class Layout:
-    """`operands` has the spans and the mask of each sight: see `PackedAttention`.
+    """`operands` has the spans and the mask of each sight: see `PackedAttention`."""
 
-    `shown` marks, for each reader of an output, the tokens that it reads. With None, all are computed.
-    `position` is that of each item's picked token.
-    """
-
-    def __init__(
-        self,
-        like: Tensor,
-        sights: Sequence[Sight],
-        masks: Sequence[Tensor],
-        shown: Sequence[Tensor] | None,
-        position: Tensor | int | None,
-    ) -> None:
+    def __init__(self, like: Tensor, sights: Sequence[Sight], masks: Masks) -> None:
         self.shape = batch, length = like.shape[:2]
         self._device, self.rows = like.device, batch * length
-        keys = {(s.mask, s.fill): s for s in sights if s.mask is not None}
-        plain = {key: _plain(masks[key[0]], key[1], like) for key in keys}
-        at = None if position is None else _positions(position, like)
+        plain, at = (
+            {key: _by_keys(own) for key, own in masks.plain(sights, like).items()},
+            masks.positions(like),
+        )
         kept, self._blank = np.ones((batch, length), bool), None
-        if shown is not None and like.is_cpu and sights and all(sight.mask is not None for sight in sights):
-            kept, self._blank = _kept(list(plain.values()), shown, at, kept.shape)
+        if like.is_cpu and masks.tell_padding(sights):
+            kept, self._blank = _kept(list(plain.values()), masks.shown or (), at, kept.shape)
         self._counts, self._kept = kept.sum(1), kept
         self._index, self._places, self.picks = None, None, None
         if not kept.all():
@@ -64,9 +78,7 @@ class Layout:
             flat = torch.arange(0, batch * length, length, device=like.device) + at
             self.picks = flat if self._places is None else self._places[flat]
         self.operands = [
-            operand
-            for sight in sights
-            for operand in self._operands(sight, plain.get((sight.mask, sight.fill)), at)  # type: ignore[arg-type]
+            operand for sight in sights for operand in self._operands(sight, plain.get(sight[:2]), at)
         ]
 
     @property
@@ -89,12 +101,7 @@ class Layout:
 
     def _operands(self, sight: Sight, mask: Tensor | None, at: Tensor | None) -> tuple[Tensor, Tensor]:
         (batch, length), counts = self.shape, self._counts
-        if sight.causal and sight.is_picked and at is not None:
-            mask = torch.arange(length, device=self._device) <= at.view(-1, 1, 1, 1)
-        if mask is not None and mask.shape[1] > 1:
-            mask = mask[:, list(sight.heads)] if len(sight.heads) < mask.shape[1] else mask
-        if mask is not None and mask.shape[2] > 1 and sight.is_picked and at is not None:
-            mask = mask.expand(batch, -1, -1, -1).take_along_dim(at.view(-1, 1, 1, 1), 2)
+        mask = mask_of(sight, mask, at, length)
         if self._index is None:
             spans, keys = torch.zeros(batch, 1, dtype=torch.int64, device=self._device), length
             mask = None if mask is None or (mask.is_cpu and _is_open(mask).all()) else mask
@@ -125,21 +132,42 @@ def _is_open(mask: Tensor) -> Tensor:
 
 
 def _plain(mask: Tensor, fill: float | None, like: Tensor) -> Tensor:
-    """Boolean or additive, with four axes. One along which nothing changes has size 1, but for the last."""
+    """Boolean or additive, with four axes. One that was broadcast has size 1, but for the last."""
     mask = mask[(None,) * (4 - mask.dim())]
     mask = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
-    if mask.is_cpu and mask.shape[2] > 1 and torch.equal(mask, mask[:, :, :1].expand_as(mask)):
-        mask = mask[:, :, :1]
     if fill is not None:
         mask = ~mask if fill == -math.inf else mask.to(like.dtype) * torch.finfo(like.dtype).min
     return mask.expand(-1, -1, -1, like.shape[1])
 
 
-def _positions(position: Tensor | int, like: Tensor) -> Tensor:
-    """Indexing checks them, and counts negative ones from the end."""
-    batch, length = like.shape[:2]
-    every = torch.arange(length, device=like.device)
-    return every[position].expand(batch)
+def _by_keys(mask: Tensor) -> Tensor:
+    """With one query for all, if they are alike."""
+    is_same = mask.is_cpu and mask.shape[2] > 1 and torch.equal(mask, mask[:, :, :1].expand_as(mask))
+    return mask[:, :, :1] if is_same else mask
+
+
+def mask_of(sight: Sight, mask: Tensor | None, at: Tensor | None, length: int) -> Tensor | None:
+    """A plain mask, for the heads and the queries that are computed."""
+    if sight.causal and sight.is_picked and at is not None:
+        mask = torch.arange(length, device=at.device) <= at.view(-1, 1, 1, 1)
+    if mask is not None and mask.shape[1] > 1:
+        mask = mask[:, list(sight.heads)] if len(sight.heads) < mask.shape[1] else mask
+    if mask is not None and mask.shape[2] > 1 and sight.is_picked and at is not None:
+        rows = at.view(-1, 1, 1, 1).expand(-1, mask.shape[1], 1, length)
+        mask = mask.expand(at.shape[0], -1, -1, -1).gather(2, rows)
+    return mask
+
+
+def sightings(masks: Sequence[Tensor], shown: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Whether each token is seen or shown, and whether it has no key in sight. Both may be broadcast."""
+    real, blind = [reads.bool().any(-1) for reads in shown], []
+    for mask in masks:
+        if mask.is_floating_point():
+            top = mask.amax(-1, keepdim=True).float()
+            mask = (mask > top - _OUT_OF_SIGHT) & (top > -_OUT_OF_SIGHT)
+        real.append(mask.any((1, 2)))
+        blind.append(~mask.any(-1).all(1))
+    return functools.reduce(operator.or_, real), functools.reduce(operator.or_, blind)
 
 
 def _kept(
@@ -149,15 +177,7 @@ def _kept(
 
     What a query with no key in sight gives may depend on every token of its item, so that is kept whole.
     """
-    real, blind = np.zeros(shape, bool), np.zeros(shape, bool)
-    for mask in masks:
-        if mask.is_floating_point():
-            top = mask.amax(-1, keepdim=True).float()
-            mask = (mask > top - _OUT_OF_SIGHT) & (top > -_OUT_OF_SIGHT)
-        real |= mask.any((1, 2)).numpy()
-        blind |= ~mask.any(-1).all(1).numpy()
-    for reads in shown:
-        real |= reads.bool().any(-1).numpy()
+    real, blind = (np.broadcast_to(flags.numpy(), shape) for flags in sightings(masks, shown))
     kept = real.copy()
     if at is not None:
         kept[np.arange(len(kept)), at.numpy()] = True

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from sparta_tune.graph.nodes import as_function, example, is_stored, is_tensor, layer_of
-from sparta_tune.graph.towers.layout import Layout
+from sparta_tune.graph.towers.layout import Layout, Masks
 from sparta_tune.graph.towers.lean import Lean
 from sparta_tune.runtime.validity import Watcher
 from sparta_tune.torch_internals import read_address
@@ -97,14 +97,19 @@ class Prelude:
     def forget(self) -> None:
         self._watcher = Watcher()
 
-    def _make(self, like: Tensor, arguments: Sequence[Any]) -> tuple[Layout, list[Tensor]]:
+    def evaluate(self, arguments: Sequence[Any]) -> tuple[Masks, Sequence[Tensor]]:
+        """And the `fixed` inputs."""
         found, (masks, shown, fixed) = self._function(*arguments), self._counts
         end = masks + shown
         position = found[-1] if len(found) > end + fixed else self._position
         pairs = zip(found[masks:end], self._hides or (), strict=True)
         reads = None if self._hides is None else [~mask if hides else mask for mask, hides in pairs]
-        layout = Layout(like, self._sights, found[:masks], reads, position)
-        return layout, [layout.pack(x) for x in found[end : end + fixed]]
+        return Masks(found[:masks], reads, position), found[end : end + fixed]
+
+    def _make(self, like: Tensor, arguments: Sequence[Any]) -> tuple[Layout, list[Tensor]]:
+        masks, fixed = self.evaluate(arguments)
+        layout = Layout(like, self._sights, masks)
+        return layout, [layout.pack(x) for x in fixed]
 
 
 def _key(argument: Any) -> Hashable:

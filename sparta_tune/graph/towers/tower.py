@@ -16,9 +16,10 @@ from sparta_tune.graph.nodes import VIEWS, as_function, calls, example, is_tenso
 from sparta_tune.graph.parts import linear_of, matrix_of
 from sparta_tune.graph.region import Region
 from sparta_tune.graph.rewrite import is_plain, replace_matches
-from sparta_tune.graph.runs import join_runs
+from sparta_tune.graph.runs import Run, join_runs
 from sparta_tune.graph.towers.blocks import is_tokens
 from sparta_tune.graph.towers.finding import Draft, Value, drafts, drop_unread
+from sparta_tune.graph.towers.layout import Masks
 from sparta_tune.graph.towers.lean import Lean, attentions, weight_of
 from sparta_tune.graph.towers.prelude import Prelude, Shown
 from sparta_tune.graph.towers.trimming import dead_columns, trimmed
@@ -69,7 +70,7 @@ class Tower:
             getter, (varying, prelude.sources, list(lean.stored))
         )
         self._order = [[*varying, *prelude.fixed].index(node) for node in lean.inputs]
-        self._is_picked = [value.is_picked for value in results]
+        self.is_picked = [value.is_picked for value in results]
         self._zeros = [(linear_of(v.node), torch.from_numpy(np.flatnonzero(~v.columns))) for v in checked]  # type: ignore[operator]
         self._checked, self._watcher, self._verdict = (
             getter(list(map(weight_of, checked))),
@@ -82,8 +83,21 @@ class Tower:
         for region in self.regions:
             region.slot.least_lead = _LEAST_LEAD
         self.slots = [layer.slot for layer in map(layer_of, nodes) if layer]
-        self.runs = join_runs(lean.graph)
-        self._lean = GraphModule(nn.Module(), lean.graph).forward
+        self.runs: list[Run] = []
+        self.sights, self.lean = lean.sights, GraphModule(nn.Module(), lean.graph)
+        self._lean = self.lean.forward
+
+    def join_runs(self) -> list[Run]:
+        self.runs = join_runs(self.lean.graph)
+        self.lean.recompile()
+        self._lean = self.lean.forward
+        return self.runs
+
+    def operands(self, arguments: Sequence[Any]) -> tuple[list[Tensor], Masks, list[Any]]:
+        """The lean graph's inputs before they are packed, what decides their layout, and its stored ones."""
+        masks, fixed = self._prelude.evaluate(self._for_prelude(arguments))
+        inputs = [*self._varying(arguments), *fixed]
+        return [inputs[at] for at in self._order], masks, self._stored(arguments)
 
     def __call__(self, *arguments: Any) -> Sequence[Tensor]:
         if not is_grad_enabled():
@@ -113,7 +127,7 @@ class Tower:
             *[inputs[at] for at in self._order], layout.picks, *layout.operands, *self._stored(arguments)
         )
         return [
-            y if is_picked else layout.unpack(y) for y, is_picked in zip(found, self._is_picked, strict=True)
+            y if is_picked else layout.unpack(y) for y, is_picked in zip(found, self.is_picked, strict=True)
         ]
 
     def _has_its_zeros(self, weights: Sequence[Tensor]) -> bool:

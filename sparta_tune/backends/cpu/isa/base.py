@@ -20,7 +20,7 @@ Those that `portable.py` has may be left out. Without one of the others, kernels
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,13 @@ class Instruction:
     """For `dot_bytes`: activations run from this to 254 more. Weights run from -127 to 127."""
 
 
+class Extension(NamedTuple):
+    attributes: tuple[str, ...]
+    """LLVM's."""
+    probe: str
+    """A condition in C, by which an exported library learns whether the processor has it."""
+
+
 @dataclass(frozen=True)
 class InstructionSet:
     name: str
@@ -49,8 +56,18 @@ class InstructionSet:
     mcpu: str
     """A level rather than a model, so that a binary serves every CPU with these instructions."""
     mattr: tuple[str, ...] = ()
-    extensions: Mapping[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
-    """The features that only some of its CPUs have, each with LLVM's attributes for it."""
+    extensions: Mapping[str, Extension] = field(default_factory=dict, hash=False)
+    """The features that only some of its CPUs have."""
+    probe: str = "1"
+    """As for an extension."""
+    narrower: tuple[str, ...] = ()
+    """The other sets that its CPUs run, the best first."""
+    fleet: tuple[str, ...] = ()
+    """The targets that a model which was tuned with it is shipped with by default."""
+    environment: Callable[[frozenset[str]], dict[str, str]] = field(
+        default=lambda features: {}, repr=False, compare=False
+    )
+    """The variables that narrow torch and its libraries to it, with these features."""
     instructions: tuple[Instruction, ...] = field(default=(), repr=False, compare=False)
     """Of those with one name, the first that the CPU has the features for is used."""
 
@@ -81,8 +98,15 @@ class InstructionSet:
     def __str__(self) -> str:
         return " ".join([self.name, str(self.lanes), *sorted(self.features)])
 
+    @property
+    def target(self) -> str:
+        """As users name it."""
+        return "+".join([self.name, *sorted(self.features)])
+
     def llvm(self, features: frozenset[str] = frozenset()) -> dict[str, Any]:
-        attributes = sorted({attribute for name in features for attribute in self.extensions[name]})
+        attributes = sorted(
+            {attribute for name in features for attribute in self.extensions[name].attributes}
+        )
         return {
             "mtriple": f"{self.machine}-linux-gnu",
             "mcpu": self.mcpu,

@@ -3,7 +3,7 @@
 import functools
 
 from sparta_tune.backends.cpu.isa import portable
-from sparta_tune.backends.cpu.isa.base import Instruction, InstructionSet
+from sparta_tune.backends.cpu.isa.base import Extension, Instruction, InstructionSet
 
 
 def _vnni(lanes: int) -> str:
@@ -109,6 +109,28 @@ def _free_registers(lanes: int) -> str:
     }}"""
 
 
+def _supports(names: str) -> str:
+    """The compiler's own test, which also asks whether the system saves the registers."""
+    return " && ".join(f'__builtin_cpu_supports("{name}")' for name in names.split())
+
+
+def _extension(attributes: str, subleaf: int, register: str, bit: int) -> Extension:
+    """It is a bit of CPUID's leaf 7."""
+    return Extension(tuple(attributes.split()), f"cpuid_7({subleaf}).{register} >> {bit} & 1")
+
+
+def _avx2_environment(features: frozenset[str]) -> dict[str, str]:
+    onednn, mkl = ("AVX2_VNNI", "AVX2_E1") if features else ("AVX2", "AVX2")
+    return {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": onednn, "MKL_ENABLE_INSTRUCTIONS": mkl}
+
+
+def _avx512_environment(features: frozenset[str]) -> dict[str, str]:
+    levels = {"amx_bf16": "_AMX", "avx512_bf16": "_BF16", "avx512_vnni": "_VNNI"}
+    return {"ONEDNN_MAX_CPU_ISA": "AVX512_CORE" + next((levels[f] for f in levels if f in features), "")}
+
+
+_AVX_VNNI = _extension("+avxvnni", 1, "eax", 4)
+_LEVEL_3, _FLEET = "avx2 fma bmi bmi2", ("avx2+avx_vnni", "avx2")
 _FROM_AVX2 = (
     Instruction("dot_bytes", _by_words, cycles=1.5, least_byte=-127),
     Instruction("spread_bytes", _shuffled_bytes, cycles=8),
@@ -120,14 +142,19 @@ AVX512 = InstructionSet(
     *("avx512", "x86_64", "AVX512", 16, 32, "x86-64-v4"),
     mattr=("-prefer-256-bit",),  # left to its preference, LLVM splits many 512-bit stores in two
     extensions={
-        "avx_vnni": ("+avxvnni",),
-        "avx512_vnni": ("+avx512vnni",),
-        "avx512_vbmi": ("+avx512vbmi",),
-        "avx512_vbmi2": ("+avx512vbmi2",),
-        "avx512_bf16": ("+avx512bf16",),
-        "amx_bf16": ("+amx-tile", "+amx-bf16"),
-        "amx_int8": ("+amx-tile", "+amx-int8"),
+        "avx_vnni": _AVX_VNNI,
+        "avx512_vnni": _extension("+avx512vnni", 0, "ecx", 11),
+        "avx512_vbmi": _extension("+avx512vbmi", 0, "ecx", 1),
+        "avx512_vbmi2": _extension("+avx512vbmi2", 0, "ecx", 6),
+        "avx512_bf16": _extension("+avx512bf16", 1, "eax", 5),
+        # A library would have to ask Linux for the tiles, and no exported kernel uses them.
+        "amx_bf16": Extension(("+amx-tile", "+amx-bf16"), "0"),
+        "amx_int8": Extension(("+amx-tile", "+amx-int8"), "0"),
     },
+    probe=_supports(f"{_LEVEL_3} avx512f avx512vl avx512bw avx512dq avx512cd"),
+    narrower=("avx2", "sse"),
+    fleet=_FLEET,
+    environment=_avx512_environment,
     instructions=(
         Instruction("dot_bytes", _vnni, ("avx512_vnni",), cycles=0.5),
         Instruction("dot_pairs", lambda lanes: _DOT_PAIRS, ("avx512_bf16",), cycles=0.5),
@@ -144,12 +171,24 @@ AVX512 = InstructionSet(
 )
 AVX2 = InstructionSet(
     *("avx2", "x86_64", "AVX2", 8, 16, "x86-64-v3"),
-    extensions={"avx_vnni": ("+avxvnni",)},
+    extensions={"avx_vnni": _AVX_VNNI},
+    probe=_supports(_LEVEL_3),
+    narrower=("sse",),
+    fleet=_FLEET,
+    environment=_avx2_environment,
     instructions=(
         Instruction("dot_bytes", _vnni, ("avx_vnni",), cycles=0.5),
         Instruction("spread_widened", _widened),
         *_FROM_AVX2,
     ),
 )
-SSE = InstructionSet("sse", "x86_64", "", 4, 16, "x86-64", instructions=portable.PORTABLE)
+SSE = InstructionSet(
+    *("sse", "x86_64", "", 4, 16, "x86-64"),
+    environment=lambda features: {
+        "ATEN_CPU_CAPABILITY": "default",
+        "ONEDNN_MAX_CPU_ISA": "SSE41",
+        "MKL_ENABLE_INSTRUCTIONS": "SSE4_2",
+    },
+    instructions=portable.PORTABLE,
+)
 SETS = [AVX512, AVX2, SSE]

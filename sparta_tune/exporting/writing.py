@@ -1,0 +1,103 @@
+"""An export's three files, each of which is run before it is kept."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from sparta_tune.exporting import choices, standard
+from sparta_tune.exporting.checking import Checker, Mismatch
+from sparta_tune.exporting.files import File, Rounding
+from sparta_tune.exporting.interface import Interface
+from sparta_tune.exporting.library import Library
+from sparta_tune.exporting.outline import Outline
+from sparta_tune.graph.capture import captures
+from sparta_tune.model.fleet import Fleet
+from sparta_tune.model.layers import discovery
+from sparta_tune.store import Cache
+
+STANDARD, TUNED, LIBRARY = "model.onnx", "tuned.onnx", "kernels.so"
+_EXACT, _LEAST_ROUNDED = 1e-3, 0.05
+"""The limit on a file's error where nothing is rounded, and the least limit where something is."""
+_OVER_NOISE = 3
+"""A file may be so many times as far from the exact model as the tuned model is."""
+
+
+class Tensors(NamedTuple):
+    name: str
+    dtype: str
+    shape: list[int | str]
+
+
+class Written(NamedTuple):
+    inputs: list[Tensors]
+    outputs: list[Tensors]
+    targets: list[str]
+    regions: dict[str, bool]
+    errors: dict[str, float]
+    notes: list[str]
+
+
+@torch.no_grad()
+def write(
+    interface: Interface, library: Library, fleet: Fleet, cache: Cache, progress: bool | None, folder: Path
+) -> Written:
+    model, notes = interface.model, list[str]()
+    skip_padding = any(capture.scope.skip_padding for capture in captures(model))
+    outline = Outline(interface, skip_padding)
+    checker, graph = Checker(interface, outline, skip_padding), outline.exported()
+    ladders = choices.choose(model, outline.calls, fleet, cache, progress)
+    problems = {call.fused.region: call.problem for call in outline.calls}
+    precisions = _precisions(model)
+    limit = max(_OVER_NOISE * checker.noise, _LEAST_ROUNDED if precisions else _EXACT)
+    tries = [(Rounding.NOTHING, limit)]
+    if "int8" in precisions:
+        tables = [(Rounding.TABLES, _OVER_NOISE * checker.noise)] * bool(standard.large_lookups(graph.graph))
+        tries = [*tables, (Rounding.LAYERS, limit), *tries]
+
+    def error(name: str, rounding: Rounding, limit: float) -> float:
+        path, is_tuned = folder / name, name == TUNED
+        File(graph, problems, rounding, ladders if is_tuned else {}, library).write(outline.gaps, path)
+        if not is_tuned:
+            return checker.error(path, None, "", limit)
+        if not (folder / LIBRARY).exists():
+            library.build(folder / LIBRARY)
+        targets = ["", *(fleet.targets if any(len(own) > 1 for own in ladders.values()) else ())]
+        return max(checker.error(path, folder / LIBRARY, target, limit) for target in targets)
+
+    errors = {"torch": checker.noise}
+    for name in STANDARD, TUNED:
+        for rounding, most in tries:
+            try:
+                errors[name] = error(name, rounding, most)
+                break
+            except Mismatch:
+                if rounding is Rounding.NOTHING:
+                    raise
+                what = "embeddings" if rounding is Rounding.TABLES else "standard layers"
+                notes.append(
+                    f"The {what} of {name} are in float32, since int8 took it too far from the model."
+                )
+    if not discovery.sites(model) and not captures(model):
+        notes.append("The model is not tuned, so its layers have no kernels: call tune or optimize first.")
+    if not outline.is_dynamic(0):
+        notes.append("The model's code fixes the size of its batch.")
+    inputs, outputs = ([*map(_described, own)] for own in (graph.graph.inputs, graph.graph.outputs))
+    regions = {region.name: region in ladders for region in problems}
+    return Written(inputs, outputs, library.targets, regions, errors, notes)
+
+
+def _precisions(model: nn.Module) -> set[str]:
+    sites = discovery.sites(model)
+    stored = any(
+        ("storage", "int8") in getattr(getattr(s.operator, "weight", None), "params", ()) for s in sites
+    )
+    return {slot.precision for site in sites for slot in site.operator.slots if slot.precision} | (
+        {"int8"} if stored else set()
+    )
+
+
+def _described(value: Any) -> Tensors:
+    shape = [size if isinstance(size, int) else size.value or "?" for size in value.shape or ()]
+    return Tensors(value.name, str(value.dtype.numpy()), shape)
