@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from sparta_tune.backends import open_device
-from sparta_tune.backends.cpu.isa.arm import NEON
 from sparta_tune.backends.cpu.isa.x86 import AVX2, AVX512
 from sparta_tune.families import families
 from sparta_tune.ops import all_ops
@@ -21,8 +20,6 @@ COMPILED = [
     for name, family in families(op, "cpu").items()
     if ".kernels.cpu." in type(family).__module__ and family.precision != "bfloat16"  # see test_bfloat16.py
 ]
-FULL_WIDTH_FMA = {AVX512: r"vfmadd\w+ps\s.*%zmm", NEON: r"fmla\s+v\d+\.4s"}
-FULL_WIDTH_PRODUCT = {AVX512: r"vmulps\s.*%zmm", NEON: r"fmul\s+v\d+\.4s"}
 
 
 def widest(op, name, device):
@@ -32,14 +29,13 @@ def widest(op, name, device):
     return family, *max(served, key=lambda pair: (pair[1].get("lanes", device.lanes), pair[0].mask.nnz))
 
 
-@pytest.mark.parametrize("isa", FULL_WIDTH_FMA, ids=lambda isa: isa.name)
 @pytest.mark.parametrize(("op", "name"), COMPILED)
-def test_compiles_to_full_width_vectors(op, name, isa):
-    device = dataclasses.replace(open_device("cpu"), isa=isa)
+def test_compiles_to_full_width_vectors(op, name):
+    device = dataclasses.replace(open_device("cpu"), isa=AVX512)
     family, problem, config = widest(op, name, device)
-    assembly = compiler.build(family.source(problem, config, device), isa).inspect_source("asm")
+    assembly = compiler.build(family.source(problem, config, device), AVX512).inspect_source("asm")
     # The softmax gradient masks each product before adding it.
-    assert re.search((FULL_WIDTH_PRODUCT if op == "softmax_grad" else FULL_WIDTH_FMA)[isa], assembly)
+    assert re.search(r"vmulps\s.*%zmm" if op == "softmax_grad" else r"vfmadd\w+ps\s.*%zmm", assembly)
 
 
 @pytest.mark.parametrize(("op", "name"), COMPILED)

@@ -80,7 +80,10 @@ class Tiling:
     def source(self, problem: Problem) -> Source:
         kinds = set(self.kinds.values())
         products = sorted(f"{KINDS.index(kind)}:{self.cut.members_of(kind, self.device)}" for kind in kinds)
-        isa = self.device.isa.using(*(name for kind in kinds for name in kind.form.instructions))
+        isa = self.device.isa
+        isa = isa.using(
+            *(name for k in kinds for name in k.instructions(self.cut.members_of(k, self.device), isa))
+        )
         shape = {"vectors": self.cut.vectors, "products": " ".join(products), "is_lone": self.is_lone}
         return tir_source(build, isa=isa, dtype=dtype_name(problem), **shape)  # type: ignore[arg-type]
 

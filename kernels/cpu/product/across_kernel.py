@@ -10,7 +10,7 @@ from sparta_tune.backends.cpu import InstructionSet
 from ..tir.builder import Array, Expr, Function, T, ceildiv, let, loop, registers, rolled, when
 from ..tir.vectors import transpose
 from .forms import Form
-from .kernel import Sliced, Sums, word
+from .kernel import Sliced, Sums, across, words
 
 _LINE = 16
 """Words."""
@@ -45,8 +45,8 @@ def multiply(
             if count > 2:  # The time that several rows take brings the next slice from memory.
                 weight.values.prefetch(later + step * _LINE)
             vectors = [let(weight.values.load(at + left, lanes)) for left in range(0, members, lanes)]
-            for row in range(count):
-                sums.add(row, word(source, column + row, lanes), vectors)
+            for row, activations in enumerate(words(isa, source, column, count)):
+                sums.add(row, *across(isa, activations, vectors))
         for at, vector in enumerate(vector for row in range(count) for vector in sums[row]):
             staged.store(top * members + at * lanes, vector)
 

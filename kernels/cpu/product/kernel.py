@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from sparta_tune.backends.cpu import InstructionSet
 
@@ -27,7 +28,7 @@ from ..tir.builder import (
     vector_type,
     when,
 )
-from ..tir.vectors import interleave, shuffle
+from ..tir.vectors import interleave, shuffle, unpack
 from .forms import Form
 from .kinds import Kind
 
@@ -37,7 +38,7 @@ _AHEAD = 512
 
 def product_ir(isa: InstructionSet, forms: Iterable[Form]) -> str:
     """LLVM IR for `workers(llvm=...)`."""
-    hints = ["free_registers", *["opaque_vector"] * isa.has("opaque_vector")]
+    hints = ["free_registers", *filter(isa.has, ("opaque_vector", "dot_squares"))]
     return ROLLED_IR + OPAQUE_IR + isa.ir(*hints, *(name for form in forms for name in form.instructions))
 
 
@@ -61,7 +62,7 @@ class Sums:
         vectors: int,
         start: Callable[[int, int], Expr] | None = None,
     ) -> None:
-        self._form, self._lanes, self._vectors = form, lanes, vectors
+        self._form, self._lanes, self._members, self._vectors = form, lanes, members, vectors
         self._acc = registers(members * vectors * lanes, dtype=form.sums)
         for m, v in itertools.product(range(members), range(vectors)):
             first = start(m, v) if start else broadcast(tirx.const(0, form.sums), lanes)
@@ -74,6 +75,24 @@ class Sums:
             at = (member * self._vectors + v) * self._lanes
             self._acc.store(at, dot(self._form, self._acc.load(at, self._lanes), *operands))
 
+    def pair_up(self) -> None:
+        """To or from squares, which each have two members' sums for two rows. It is its own inverse."""
+        for m, v in itertools.product(range(0, self._members, 2), range(self._vectors)):
+            places = [(own * self._vectors + v) * self._lanes for own in (m, m + 1)]
+            upper, lower = (let(self._acc.load(at, self._lanes)) for at in places)
+            for at, half in zip(places, unpack(upper, lower, 8), strict=True):
+                self._acc.store(at, half)
+
+    def add_squares(self, activations: list[list[Expr]], weights: list[list[Expr]]) -> None:
+        """Two steps at once. Each has its vectors of activations, and vectors with a word of each member."""
+        pairs = [pair for a, b in zip(*weights, strict=True) for pair in unpack(a, b, 4)]
+        kind = vector_type("int32", self._lanes)
+        for v, (a, b) in enumerate(zip(*activations, strict=True)):
+            for (half, rows), (m, pair) in itertools.product(enumerate(unpack(a, b, 4)), enumerate(pairs)):
+                at = ((2 * m + half) * self._vectors + v) * self._lanes
+                sums = self._acc.load(at, self._lanes)
+                self._acc.store(at, T.call_extern(kind, "sparta_dot_squares", sums, pair, rows))
+
     def __getitem__(self, member: int) -> list[Expr]:
         firsts = range(member * self._vectors, (member + 1) * self._vectors)
         return [self._acc.load(v * self._lanes, self._lanes) for v in firsts]
@@ -82,6 +101,22 @@ class Sums:
 def word(array: Array, index: Expr, lanes: int) -> Expr:
     """In every lane."""
     return let(broadcast(array[index].astype(array.dtype), lanes))
+
+
+def words(isa: InstructionSet, array: Array, at: Expr, count: int) -> Iterator[Expr]:
+    """So many `word`s that follow one another."""
+    most = isa.lanes if isa.takes_a_lane else 1
+    for first in range(0, count, most):
+        if (size := min(most, count - first)) == 1:
+            yield word(array, at + first, isa.lanes)
+        else:
+            vector = let(array.load(at + first, size))
+            yield from (shuffle(vector, vector, [lane] * isa.lanes) for lane in range(size))
+
+
+def across(isa: InstructionSet, activations: Expr, weights: list[Expr]) -> tuple[Any, Any]:
+    """The operands of `Sums.add` where the activations are broadcast. Only the last may be one lane."""
+    return (weights, activations) if isa.takes_a_lane else (activations, weights)
 
 
 @dataclass(frozen=True)
@@ -146,16 +181,30 @@ def multiply(
             else:
                 yield from ([let(source.load(start + row, lanes)) for row in rows] for start in starts)
 
-    def words(at: Expr, count: int) -> Iterator[Expr]:
+    def weights_of(at: Expr, count: int) -> Iterator[Expr]:
         """For the same reason, four members' words come in one load, and are spread by shuffles."""
         if kind.format.shared or form.joins > 1 or count % 4 or not isa.has("opaque_vector"):
-            yield from (word(weight.values, at + m, lanes) for m in range(count))
+            yield from words(isa, weight.values, at, count)
             return
         for first in range(0, count, 4):
             four = let(T.reinterpret("float32x4", weight.values.load(at + first, 4)))
             quads = tirx.Shuffle([four] * (lanes // 4), [T.int32(lane) for lane in range(lanes)])
             quads = let(T.call_extern(vector_type("float32", lanes), "sparta_opaque_vector", quads))
             yield from (shuffle(quads, quads, [i - i % 4 + m for i in range(lanes)]) for m in range(4))
+
+    def in_squares(sums: Sums, first: Expr, end: Expr) -> Expr:
+        """Takes the steps in pairs, and gives the first that is left."""
+        sums.pair_up()
+        with loop(pairs := let(T.truncdiv(end - first, 2), "pairs"), name="pair") as pair, rolled():
+            steps = [let(first + 2 * pair + i, "step") for i in range(2)]
+            weight.values.prefetch(steps[0] * members + _AHEAD, level=1)
+            weights = [
+                [let(weight.values.load(step * members + m, lanes)) for m in range(0, members, lanes)]
+                for step in steps
+            ]
+            sums.add_squares([next(columns(step)) for step in steps], weights)
+        sums.pair_up()
+        return let(first + 2 * pairs, "first")
 
     with loop(*slices, "slice") as s, block(f"slice_{form.name}_{kind.format.name}_{vectors}"):
         T.evaluate(T.call_extern("void", "sparta_free_registers"))
@@ -166,11 +215,15 @@ def multiply(
         value = let(first * members if len(loops) == 1 else weight.starts[own - 1], "value")
         for number, kept in enumerate(loops):
             end = let(weight.starts[own + number + 1], "end")
+            if kind.has_squares(members, isa):
+                first = in_squares(sums, first, end)
             with loop(first, end, "step") as step, rolled():
                 at = let(step * members if len(loops) == 1 else value + (step - first) * len(kept))
                 if len(kept) >= 3:  # in a shorter step, one more load shows
                     weight.values.prefetch(at + _AHEAD, level=1)
-                for m, column, weights in zip(kept, itertools.cycle(columns(step)), words(at, len(kept))):
+                for m, column, weights in zip(
+                    kept, itertools.cycle(columns(step)), weights_of(at, len(kept))
+                ):
                     sums.add(m, column, weights)
             value, first = let(value + (end - first) * len(kept)), end
         for m in range(members):

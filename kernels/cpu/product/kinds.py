@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparta_tune.backends.cpu import Cpu
+from sparta_tune.backends.cpu import Cpu, InstructionSet
 from sparta_tune.masks import Mask
 
 from ..batched import offsets_of, segments
@@ -42,6 +42,13 @@ class Kind(NamedTuple):
             return device.lanes * device.registers // 8
         most = 1 << (device.registers // 2 // vectors).bit_length() - 1
         return most if self.format.pads else 4 if self.format.shared else min(max(4, 8 // vectors), most)
+
+    def has_squares(self, members: int, isa: InstructionSet) -> bool:
+        """Whether its loop multiplies two rows by two members in each instruction."""
+        return self == Kind(QUADS, BLOCKS) and members % isa.lanes == 0 and isa.has("dot_squares")
+
+    def instructions(self, members: int, isa: InstructionSet) -> tuple[str, ...]:
+        return self.form.instructions + ("dot_squares",) * self.has_squares(members, isa)
 
     def suits(self, mask: Mask, vectors: int, device: Cpu) -> bool:
         """Whether it can run, and has any chance against the plainest kind."""

@@ -7,7 +7,7 @@ from sparta_tune.backends.cpu import InstructionSet
 
 from ..product.forms import QUADS
 from ..product.int8_kernel import round_row, to_floats
-from ..product.kernel import Sums, product_ir, word
+from ..product.kernel import Sums, across, product_ir, words
 from ..signature import Signature
 from ..tir.builder import (
     Arguments,
@@ -49,7 +49,9 @@ class Tile:
     @classmethod
     def of(cls, isa: InstructionSet) -> "Tile":
         """All the registers that a step leaves."""
-        return cls(isa.lanes, isa.registers // 8, 6 if isa["dot_bytes"].cycles <= 1 else 4)
+        return cls(
+            isa.lanes, isa.registers // 8, 6 if isa["dot_bytes"].cycles <= 1 and not isa.takes_a_lane else 4
+        )
 
     @property
     def width(self) -> int:
@@ -81,14 +83,24 @@ class _Worker:
         activations = Function.array(self.own + first * self.given.pitch, "int32", "activations")
         T.evaluate(T.call_extern("void", "sparta_free_registers"))
         sums = Sums(QUADS, lanes, rows, tile.vectors)
-        with loop(T.max(quads, 1), name="quad") as q, rolled():
-            for line in range(0, tile.width, LINE // 4):
-                weights.prefetch(q * tile.width + line + _AHEAD, level=1)
-            if rows > 2:
-                weights.prefetch(later + q * 4)
-            vectors = [let(weights.load(q * tile.width + v, lanes)) for v in range(0, tile.width, lanes)]
-            for r in range(rows):
-                sums.add(r, word(activations, r * pitch + q, lanes), vectors)
+
+        def steps(first: Expr, count: int) -> None:
+            by_row = [words(self.isa, activations, r * pitch + first, count) for r in range(rows)]
+            for q in (first + i for i in range(count)):
+                for line in range(0, tile.width, LINE // 4):
+                    weights.prefetch(q * tile.width + line + _AHEAD, level=1)
+                if rows > 2 and count == 1:
+                    weights.prefetch(later + q * 4)
+                vectors = [let(weights.load(q * tile.width + v, lanes)) for v in range(0, tile.width, lanes)]
+                for r, own in enumerate(by_row):
+                    sums.add(r, *across(self.isa, next(own), vectors))
+
+        if self.isa.takes_a_lane:
+            with loop(runs := let(T.truncdiv(quads, lanes), "runs"), name="run") as run, rolled():
+                steps(let(run * lanes), lanes)
+        first, end = (runs * lanes, quads) if self.isa.takes_a_lane else (0, T.max(quads, 1))
+        with loop(first, end, "quad") as q, rolled():
+            steps(q, 1)
         for at, vector in enumerate(vector for r in range(rows) for vector in sums[r]):
             self.sums.store(at * lanes, vector)
 

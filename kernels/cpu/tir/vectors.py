@@ -57,8 +57,8 @@ def expand(packed: Expr, bits: Expr, lanes: int) -> Expr:
 def interleave(columns: list[Expr]) -> list[Expr]:
     """From four vectors that each hold one column's bytes, four in which a lane holds one row of them all."""
     a, b, c, d = columns
-    (ab_low, ab_high), (cd_low, cd_high) = _unpack(a, b, 1), _unpack(c, d, 1)
-    return [*_unpack(ab_low, cd_low, 2), *_unpack(ab_high, cd_high, 2)]
+    (ab_low, ab_high), (cd_low, cd_high) = unpack(a, b, 1), unpack(c, d, 1)
+    return [*unpack(ab_low, cd_low, 2), *unpack(ab_high, cd_high, 2)]
 
 
 def separate(quads: list[Expr]) -> list[Expr]:
@@ -68,11 +68,11 @@ def separate(quads: list[Expr]) -> list[Expr]:
         start + 4 * row + c for start in range(0, 4 * lanes, 16) for c in range(4) for row in range(4)
     ]
     a, b, c, d = (_pick(quad, quad, 1, by_column) for quad in quads)
-    (ab_low, ab_high), (cd_low, cd_high) = _unpack(a, b, 4), _unpack(c, d, 4)
-    return [*_unpack(ab_low, cd_low, 8), *_unpack(ab_high, cd_high, 8)]
+    (ab_low, ab_high), (cd_low, cd_high) = unpack(a, b, 4), unpack(c, d, 4)
+    return [*unpack(ab_low, cd_low, 8), *unpack(ab_high, cd_high, 8)]
 
 
-def _unpack(a: Expr, b: Expr, size: int) -> list[Expr]:
+def unpack(a: Expr, b: Expr, size: int) -> list[Expr]:
     """Items of `size` bytes from `a` and `b` in turn: from each 128 bits' low half, and its high."""
     count, half = 4 * lanes_of(a) // size, 8 // size
     low = [

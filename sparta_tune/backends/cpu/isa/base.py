@@ -6,6 +6,7 @@ and a word is 32 bits: one float, two bfloat16 values or four bytes.
 | Name | Arguments | Gives |
 | --- | --- | --- |
 | `dot_bytes` | `n` int32 sums, `n` words of activations, `n` of weights | Each sum plus its four products |
+| `dot_squares` | 4 int32 sums, and two rows of 8 bytes twice | Each sum plus one pair of rows' product |
 | `dot_pairs` | `n` float sums, and `n` words of bfloat16 twice | Each sum plus its two products |
 | `narrow` | `n` floats twice | All of them in bfloat16, in order |
 | `expand` | `n` floats, and an i16 of bits | The first floats, in order, in the lanes whose bit is set |
@@ -58,6 +59,8 @@ class InstructionSet:
     mattr: tuple[str, ...] = ()
     extensions: Mapping[str, Extension] = field(default_factory=dict, hash=False)
     """The features that only some of its CPUs have."""
+    takes_a_lane: bool = False
+    """Whether a product broadcasts one lane of a register for nothing, where a load costs an instruction."""
     probe: str = "1"
     """As for an extension."""
     narrower: tuple[str, ...] = ()

@@ -72,11 +72,15 @@ def _one_by_one(count: int, item: str, index: str, picks: str) -> str:
     )
 
 
+def byte_table(picks: list[int | None]) -> str:
+    """`@sparta_table`, of byte shuffles in which None gives zero."""
+    items = ", ".join(f"i8 {-128 if pick is None else pick}" for pick in picks)
+    return f"@sparta_table = internal constant [{len(picks)} x i8] [{items}], align 64"
+
+
 def spread(name: str, lanes: int, body: str, table: list[int | None] | None = None) -> str:
-    """`body` makes `%words` from `%values` and `%bits`. In the byte shuffles of `table`, None gives zero."""
-    items = ", ".join(f"i8 {-128 if pick is None else pick}" for pick in table or ())
-    constant = f"@sparta_table = internal constant [{len(table)} x i8] [{items}], align 64" if table else ""
-    return f"""{constant}
+    """`body` makes `%words` from `%values` and `%bits`."""
+    return f"""{byte_table(table) if table else ""}
     define <{lanes} x i32> @sparta_{name}(ptr %values, i64 %bits) alwaysinline {{ {body}
       ret <{lanes} x i32> %words
     }}"""
