@@ -72,11 +72,11 @@ def openvino(path: Path, feeds: list[Feed], precision: str, threads: int) -> lis
         raise SystemExit("OpenVINO has no bfloat16 on this processor")
     source = kept(path.with_name("nncf.xml"), quantise) if precision == "int8" else path
     hints = {"float32": ["f32"], "bfloat16": ["bf16"], "int8": ["f32", *["bf16"] * has_bfloat16]}
-    return [start(hint) for hint in hints[precision]]
+    return [start(hint) for hint in hints["int8" if precision == "exported" else precision]]
 
 
 def onnxruntime(path: Path, feeds: list[Feed], precision: str, threads: int) -> list[Engine]:
-    """The file as it is, and after ONNX Runtime's own optimiser for transformers."""
+    """The file as it is, and after ONNX Runtime's own optimiser for transformers unless it is our export."""
     import onnxruntime as ort
 
     def fuse(target: Path) -> None:
@@ -96,11 +96,14 @@ def onnxruntime(path: Path, feeds: list[Feed], precision: str, threads: int) -> 
         options.intra_op_num_threads = threads
         # Its threads would otherwise spin on through the next contender's turn.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        if source.name == "tuned.onnx":
+            options.register_custom_ops_library(str(source.with_name("kernels.so")))
         model = kept(source.with_suffix(".int8.onnx"), quantise) if precision == "int8" else source
         session = ort.InferenceSession(model, options)
         return lambda feed: session.run(None, feed)[0]
 
-    return [start(path), start(kept(path.with_name("fused.onnx"), fuse))]
+    others = [] if precision == "exported" else [kept(path.with_name("fused.onnx"), fuse)]
+    return [start(source) for source in (path, *others)]
 
 
 ENGINES = {engine.__name__: engine for engine in (deepsparse, openvino, onnxruntime)}

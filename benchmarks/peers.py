@@ -147,13 +147,17 @@ def export(model: nn.Module, inputs: Inputs, folder: Path) -> tuple[Path, Path]:
                 dynamo=False,
             )
 
+    return engine.kept(folder / "model.onnx", write), write_inputs(feeds, folder)
+
+
+def write_inputs(feeds: list[dict[str, Tensor]], folder: Path) -> Path:
     arrays: dict[str, Any] = {
         f"{at} {name}": x.clone().contiguous().numpy()
         for at, feed in enumerate(feeds)
         for name, x in feed.items()
     }
     np.savez(folder / "inputs.npz", **arrays)
-    return engine.kept(folder / "model.onnx", write), folder / "inputs.npz"
+    return folder / "inputs.npz"
 
 
 @contextlib.contextmanager

@@ -49,7 +49,7 @@ class Plan:
     """Whether `pack` also takes a factor for each input channel, by which it is rounded more finely."""
     records: bool = False
     """Whether `run` also takes `launch`, and hands that each `Launch` in place of running it. Its operands
-    may then be meta tensors, as for a fused model's plan, or those of `backends/cpu/formula.py`, to export."""
+    may then be meta tensors, as for a fused model's plan, or an export's `formula.Operand`s."""
 
 
 class Family(ABC, Generic[DeviceT]):

@@ -81,8 +81,9 @@ def export(
     precision: Annotated[str | None, Option(help="With --job: what `run` was given.")] = None,
     max_error: Annotated[float | None, Option(help="With --job: what `run` was given.")] = None,
     fuse: Annotated[bool | None, Option(help="With --job: what `run` was given.")] = None,
+    targets: options.Targets = None,
 ) -> None:
-    """Write winners and their compiled kernels to one file."""
+    """Write winners and their compiled kernels to one file. With --job, other targets are tuned first."""
     from sparta_tune.store import Cache
     from sparta_tune.store.bundle import export_bundle
 
@@ -90,6 +91,8 @@ def export(
     in_tasks = {key: value for key, value in given.items() if value is not None}
     if job is None and in_tasks:
         raise ValueError("--precision, --max-error and --fuse choose among a job's winners, and need --job")
+    if job is None and targets:
+        raise ValueError("--targets needs --job, since the cache holds no masks to tune for")
     if job is None:
         cache = Cache(cache_dir)
         winners = list(cache.winners())
@@ -99,23 +102,29 @@ def export(
         from sparta_tune.jobs.spec import read_job
         from sparta_tune.jobs.tasks import items
         from sparta_tune.jobs.threads import use_threads
+        from sparta_tune.model.fleet import Fleet, Need
         from sparta_tune.tuning import Settings, Tuner
 
         checked = read_job(job, in_tasks)
-        cache, winners = Cache(cache_dir or checked.cache_dir), []
+        cache = Cache(cache_dir or checked.cache_dir)
+        fleet, needs = Fleet(targets, cache), {}
         asked = list(items(checked, job.parent))
         if all(isinstance(found, Item) or found.status != "failed" for found in asked):
             with use_threads(checked.threads), Tuner(cache, Settings()) as tuner:
                 asked += region_items(checked, job.parent, tuner)
         for found in asked:
             if isinstance(found, Item):
-                winners += (own := cache.winners_of(found.problem))
-                if not own:
+                if not (own := cache.winners_of(found.problem)):
                     raise ValueError(
                         f"{cache.folder} has no winner for {found.name}: run {job} to its end first"
                     )
+                if found.device.type == "cpu":
+                    needs[found.problem] = Need(found.name, own[0])
             elif found.status == "failed":
                 raise ValueError(f"{job}: {found.task}: {found.reason}")
+        with use_threads(checked.threads):
+            fleet.winners(needs)
+        winners = [w for found in asked if isinstance(found, Item) for w in cache.winners_of(found.problem)]
     print(f"exported {export_bundle(cache, winners, bundle)} winners to {bundle}")
 
 

@@ -8,6 +8,7 @@ import typer
 
 import sparta_tune
 from sparta_tune.cli import cache
+from sparta_tune.cli.export import export
 from sparta_tune.cli.inspection import doctor, report, show
 from sparta_tune.cli.jobs import run, tune
 from sparta_tune.cli.optimize import optimize
@@ -18,6 +19,7 @@ app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 app.command()(optimize)
+app.command()(export)
 app.command()(tune)
 app.command()(run)
 app.command()(sweep)

@@ -23,6 +23,13 @@ Fuse = Annotated[bool | None, Option(help="Also fuse each factory's model across
 MaxError = Annotated[float | None, Option(help="The most for the error of each factory's model.")]
 Force = Annotated[bool, Option("--force", help="Search even where the cache has a winner.")]
 Logs = Annotated[Path | None, Option(help="The folder for trial logs. Default: ./tuning_logs.")]
+Targets = Annotated[
+    str | None,
+    Option(
+        help="Instruction sets to hold kernels for besides this machine's own, such as avx2,neon+dot, or '' "
+        "for none. Default: AVX2."
+    ),
+]
 Scheduler = Annotated[
     str | None, Option(metavar="ADDRESS", help="Spread the job over the Dask cluster with this scheduler.")
 ]

@@ -93,8 +93,8 @@ def export(
     library, fleet, here = Library(), Fleet(targets, cache), open_device("cpu")
     if foreign := [target for target in fleet.targets if not here.runs(here.with_instructions(target))]:
         raise ValueError(
-            f"export runs every kernel that it ships, and this machine cannot run {foreign[0]}: export on one "
-            "that can, from a folder of `save`, or serve model.onnx there"
+            f"export runs every kernel that it ships, and this machine cannot run {foreign[0]}: export on "
+            "one that can, from a folder of `save`, or serve model.onnx there"
         )
     with staging.staged(folder, EXPORTED) as new, evaluating(subject.model):
         interface = Interface(subject, sample_inputs)
@@ -126,8 +126,8 @@ def _require_exportable(model: nn.Module) -> None:
             and tensor.dtype is not torch.float32
         ):
             raise ValueError(
-                f"export takes a model in float32, and {name} is {tensor.dtype}: call float() on it, and tune "
-                "it with the precision that it may compute in"
+                f"export takes a model in float32, and {name} is {tensor.dtype}: call float() on it, and "
+                "tune it with the precision that it may compute in"
             )
 
 
@@ -138,7 +138,7 @@ def _write_text_files(subject: Subject, tokenizer: Any, folder: Path) -> bool:
     if transformer := origin.transformer_in(subject.model):
         transformer.config.save_pretrained(folder)
     for found in tokenizer, getattr(subject.given, "tokenizer", None), origin.tokenizer_of(subject.model):
-        if hasattr(found, "save_pretrained"):
+        if found is not None and hasattr(found, "save_pretrained"):
             found.save_pretrained(folder)
             return True
     return False

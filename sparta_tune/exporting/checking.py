@@ -32,7 +32,7 @@ class Mismatch(ValueError):
 
 
 class Checker:
-    """Errors are against the model with no kernels, and `noise` is the largest of the model as it is tuned."""
+    """Errors are against the model with no kernels, and `noise` is the tuned model's own."""
 
     def __init__(self, interface: Interface, outline: Outline, skip_padding: bool) -> None:
         model, self._skips = interface.model, skip_padding
@@ -46,17 +46,18 @@ class Checker:
         )
 
     def error(self, file: Path, library: Path | None, target: str, limit: float) -> float:
-        """The largest, with the library narrowed to `target`. Raises `Mismatch` where that is over `limit`."""
+        """The largest, with the library narrowed to `target`. One over `limit` is a `Mismatch`."""
         what, worst = file.name + f" on {target}" * bool(target), 0.0
         outputs = iter(self._run(file, library, target, what))
         for tensors, exact in self._calls:
             if not (error := self._error([next(outputs) for _ in exact], exact)) <= limit:
                 shapes = ", ".join(str(list(x.shape)) for x in tensors)
+                hint = ". Code that branches on a size cannot be exported" * (
+                    tensors is not self._calls[0][0]
+                )
                 raise Mismatch(
                     f"{what} differs from the model by {error:.1e} for inputs of {shapes}, and the limit is "
-                    f"{limit:.1e}. Code that branches on a size cannot be exported"
-                    if tensors is not self._calls[0][0]
-                    else f"{what} differs from the model by {error:.1e} on the sample; the limit is {limit:.1e}"
+                    f"{limit:.1e}{hint}"
                 )
             worst = max(worst, error)
         return worst
@@ -79,6 +80,7 @@ class Checker:
             np.savez(calls, *(x.clone().numpy() for tensors, _ in self._calls for x in tensors))
             paths = [file, library.absolute() if library else "", calls, results]
             environment = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+            environment["ORT_DISABLE_TELEMETRY"] = "1"
             done = subprocess.run(
                 [sys.executable, "-P", engine.__file__, *map(str, paths)],
                 env=os.environ | environment | ({NARROWING: target} if target else {}),

@@ -145,7 +145,7 @@ def _variant(found: Operator, launches: Sequence[Launch], choice: Choice, most: 
         (key, found.in_c(launch.arguments["threads"]), list(map(argument, launch.arguments.values())))
         for launch in launches
     ]
-    return Variant(most, *map(found.in_c, (scratch, stop, step)), calls)
+    return Variant(most, found.in_c(scratch), found.in_c(stop), found.in_c(step), calls)
 
 
 def _loop(value: Any) -> tuple[Any, ...]:

@@ -11,7 +11,6 @@ import numpy as np
 def main(model: str, library: str, calls: str, results: str) -> None:
     import onnxruntime
 
-    onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     if library:
         options.register_custom_ops_library(library)

@@ -196,7 +196,9 @@ class File:
 
 def _precision(layer: Linear | None) -> str | None:
     """A weight that is stored in int8 is tuned in it."""
-    return layer and ("int8" if ("storage", "int8") in layer.weight.params else layer.slot.precision)
+    if layer is None:
+        return None
+    return "int8" if ("storage", "int8") in layer.weight.params else layer.slot.precision
 
 
 def _replace(node: Any, values: Sequence[Value]) -> None:

@@ -20,6 +20,7 @@ from sparta_tune.graph.capture import unfused
 from sparta_tune.graph.chains import chains
 from sparta_tune.graph.convolutions import convolutions
 from sparta_tune.graph.nodes import example, is_stored, layer_of
+from sparta_tune.graph.region import Pattern
 from sparta_tune.graph.rewrite import Fused
 from sparta_tune.graph.towers.tower import Tower
 from sparta_tune.graph.trace import Scope, Untraceable, rewritten
@@ -28,7 +29,7 @@ from sparta_tune.runtime.linear import Linear
 from sparta_tune.torch_internals import is_same_size, size_hint
 
 OPSET = 18
-_PATTERNS = [
+_PATTERNS: list[Pattern] = [
     chains,
     functools.partial(chains, least=1),
     functools.partial(convolutions, least=1, is_planar=True),

@@ -47,6 +47,7 @@ def chain(
             factors = _factors([stored[i].weight for i in kin], [smoothing.get(i) for i in kin])
             if index == kin[0]:
                 rounded[kin[0]] = _rounded_rows(op, sources[0], factors)
+            assert weight is not None
             value = _int8_product(op, *rounded[kin[0]], weight / factors.where(factors > 0, 1))
         else:
             value = op.MatMul(sources[0], weight.T)  # type: ignore[union-attr]
@@ -126,7 +127,7 @@ def _activation(op: Nodes, kind: str, x: Value) -> Value:
 
 
 def attention(op: Nodes, form: Form, inputs: Sequence[Value], like: Value, bias: Value, sees: Value) -> Value:
-    """Within each item of `like`'s batch. `bias` is added to the scores, and `sees` multiplies the results."""
+    """Within each item of `like`'s batch. `bias` is added to the scores, and `sees` scales the results."""
     heads, kv_heads, dim, value_dim = form.head_sizes
     batch = op.Shape(like, end=1)
 

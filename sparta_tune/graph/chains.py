@@ -254,7 +254,7 @@ def _match(members: dict[Node, Any], least: int) -> Match | None:
 
 
 def chains(graph: Graph, is_packed: bool = False, least: int = 2) -> Iterator[Match]:
-    """Of `least` steps. Between packed tokens even one layer is a chain, so that it has a place in the plan."""
+    """Of `least` steps. Between packed tokens even one layer is a chain, to have a place in the plan."""
     taken: set[Node] = set()
     never_first = ("rotary",) if is_packed else ("add", "mul", "affine")
     for node in list(graph.nodes):

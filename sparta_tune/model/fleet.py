@@ -87,6 +87,6 @@ class Fleet:
 
     def _failed(self, what: str, outcome: Outcome) -> dict[str, dict[Problem, Outcome]]:
         if self._is_asked:
-            raise Unavailable(f"{what}: {outcome.reason}")
+            raise ValueError(f"{what}: {outcome.reason}")
         warnings.warn(f"only this machine's kernels are shipped, as {what}: {outcome.reason}", stacklevel=4)
         return {}

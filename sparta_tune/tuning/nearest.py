@@ -35,7 +35,7 @@ def _in_order(problem: Problem, key: Key, near: list[Winner]) -> list[Winner]:
     near.sort(key=lambda w: (abs(math.log(w.key["rows"] / key["rows"])), _distance(key, w.key)))
     if not all_ops()[problem.op].probe_rows:  # its lead over dense does not depend on the rows
         return near
-    least = {True: 1.0, False: _LEAD_AT_OTHER_ROWS}
+    least = {True: 0.0, False: _LEAD_AT_OTHER_ROWS}
     faster = [w for w in near if _lead(w, problem) > least[w.key["rows"] == key["rows"]]]
     faster.sort(key=lambda w: (w.key["rows"] != key["rows"], w.key["device"] == ANY, -_lead(w, problem)))
     return faster + [w for w in near if w.family == DENSE and w.key["rows"] == key["rows"]]

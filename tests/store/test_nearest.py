@@ -81,7 +81,8 @@ def test_what_changes_the_result_or_the_code_is_never_lent_and_is_named_first():
     put(problem(precision="int8"))
     assert "precision is None here and int8 there" in look(problem()).reason
     put(problem(seed=1), target="neon")
-    assert "here and neon there" in look(problem(seed=1)).reason
+    assert "here and neon there" in look(problem(seed=1), nearest=False).reason
+    assert look(problem(seed=1)).borrowed.startswith("chosen by the cost model")
 
 
 def test_a_real_kernel_is_lent_with_no_compiler_unless_its_binary_is_gone(offer, no_compiler, tmp_path):
