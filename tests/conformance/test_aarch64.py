@@ -10,7 +10,7 @@ import torch
 from sparta_tune.families import families
 from sparta_tune.kernels.cpu.product.formats import ACROSS, BLOCKS
 from sparta_tune.kernels.cpu.product.forms import PAIRS, QUADS
-from sparta_tune.kernels.cpu.product.kinds import KINDS, Kind
+from sparta_tune.kernels.cpu.product.kinds import Kind
 from sparta_tune.masks import Mask
 from sparta_tune.ops import Problem
 from sparta_tune.ops.chain import Chain, Step
@@ -46,7 +46,7 @@ def test_each_family_is_right_on_every_case_that_one_binary_serves(op, name):
 )
 def test_each_product_instruction_is_right_in_a_chain(target, kind):
     chain, mask = block(Mask(np.random.default_rng(0).random((23, 29)) < 0.4), "gelu", "int8")
-    config = {"vectors": 4, "parts": 2, "piece": 48, "depth": 16, "kinds": str(KINDS.index(kind)) * 3}
+    config = {"vectors": 4, "parts": 2, "piece": 48, "depth": 16, "kinds": kind.code * 3}
     problem, device = (
         Problem("chain", mask, torch.float32, 15, chain.params, precision="int8"),
         emulated(target),

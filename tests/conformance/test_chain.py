@@ -57,7 +57,7 @@ def test_each_kind_is_right_alone_and_in_a_team(kind):
     if not device.isa.has(*kind.form.instructions):
         pytest.skip("this CPU lacks its instructions")
     chain, mask = block(Mask(np.random.default_rng(0).random((131, 75)) < 0.2), "gelu", "int8")
-    config = {"vectors": 4, "parts": 2, "piece": 48, "depth": 16, "kinds": str(KINDS.index(kind)) * 3}
+    config = {"vectors": 4, "parts": 2, "piece": 48, "depth": 16, "kinds": kind.code * 3}
     problem = Problem("chain", mask, torch.float32, 40, chain.params, precision="int8")
     plan = family.plan(problem, config, device, kernel_for(device, family.source(problem, config, device)))
     threads = torch.get_num_threads()

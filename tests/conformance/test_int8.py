@@ -26,7 +26,7 @@ KERNELS = {
     "1x4": ("block_int8", LAYOUT | {"kinds": "3", "members": 4}),
     "2x1": ("block_int8", LAYOUT | {"kinds": "8"}),
     "2x4": ("block_int8", LAYOUT | {"kinds": "4"}),
-}
+} | ({"mild": ("block_int8", LAYOUT | {"kinds": "a"})} if HOST.isa.has("dot_mild_bytes") else {})
 FORMS = {
     "avx512_vnni": (AVX512, {"avx512_vnni"}, r"vpdpbusd\s.*%zmm"),
     "avx512": (AVX512, set(), r"vpmaddubsw\s.*%zmm"),
@@ -83,6 +83,22 @@ def test_integers_in_range_are_multiplied_exactly_up_to_the_widest_input(kernel,
     found = layer(kernel, weight, device_with(form))(x)
     exact = x.double() @ weight.double().T
     assert torch.equal(found, exact.float()) or (kernel != "dense" and errors(found, x, weight).max() < 1e-6)
+
+
+@pytest.mark.parametrize("form", ["avx512", "avx2"])
+@pytest.mark.parametrize("share", [0, 0.1, 1])
+def test_mild_and_wild_steps_add_up_exactly(form, share):
+    """Pairs of weights add up to 128, the most that is mild, or to more, and meet the greatest levels."""
+    generator = torch.Generator().manual_seed(0)
+    first = torch.randint(1, 128, (19, 128), generator=generator)
+    more = torch.randint(1, 127, first.shape, generator=generator) ** 2 // 127 + 1
+    second = (128 - first + more * (torch.rand(first.shape, generator=generator) < share)).clamp(max=127)
+    signs = torch.randint(2, (*first.shape, 1), generator=generator) * 2 - 1
+    weight = (torch.stack([first, second], 2) * signs).flatten(1).float()
+    weight[:, :2] = torch.tensor([127, -127])
+    x = torch.randint(2, (21, 256), generator=generator) * 253.0 - 126
+    x[0, 1:], x[0, 0] = 127, -126
+    assert torch.equal(layer("mild", weight, device_with(form))(x), x @ weight.T)
 
 
 @pytest.mark.parametrize("form", FORMS)

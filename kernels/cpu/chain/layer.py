@@ -22,8 +22,8 @@ from sparta_tune.torch_internals import read_address
 
 from ..batched import DTYPES
 from ..product.formats import ACROSS, BLOCKS, PATTERNS, SCATTERED
-from ..product.forms import BYTES, FLOATS, PAIRS, QUADS
-from ..product.kinds import KINDS, Kind, cycles
+from ..product.forms import BYTES, FLOATS, MILD, PAIRS, QUADS
+from ..product.kinds import KINDS, Kind, cycles, kinds_of
 from ..product.slices import MOST_ENTRIES
 from .lowering import Cut
 from .panels_kernel import TENSORS
@@ -44,7 +44,7 @@ def _narrowed(device: Cpu, config: Config) -> Cpu:
 def _tiling(problem: Problem, config: Config, device: Cpu) -> Tiling:
     outs, ins = problem.mask.shape
     chain = Chain((Step("input", ins), Step("linear", outs, (0,), True)), (1,))
-    kinds = {1: KINDS[int(config["kinds"])]}
+    kinds = {1: kinds_of(config)[0]}
     return Tiling(chain, {1: problem.mask}, kinds, Cut.of(config), _narrowed(device, config), is_lone=True)
 
 
@@ -61,19 +61,14 @@ def _tiles(kind: Kind, problem: Problem, device: Cpu) -> Iterator[tuple[Config, 
         counts = {2, 4, min(8, usual)} if kind.format.pads else {usual, max(2, 8 // vectors)}
         for members in sorted({usual} if kind.format is PATTERNS else counts):
             if kind.suits(problem.mask, vectors, device) and (members + 1) * vectors < device.registers:
-                tile = {
-                    "vectors": vectors,
-                    "parts": parts,
-                    "members": members,
-                    "kinds": str(KINDS.index(kind)),
-                }
+                tile = {"vectors": vectors, "parts": parts, "members": members, "kinds": kind.code}
                 panels = -(-problem.rows // (vectors * device.lanes))
                 yield tile | narrow, panels * cycles(kind, problem.mask, vectors, members, device)
 
 
 class Lone(Family[Cpu]):
     op = "spmm"
-    layout_version = 3
+    layout_version = 4
 
     def __init__(self, name: str, *kinds: Kind) -> None:
         self.name, self.precision, self._kinds = name, kinds[0].precision, kinds
@@ -152,7 +147,7 @@ class Lone(Family[Cpu]):
 
     def reference(self, problem: Problem, config: Config, operands: Operands) -> tuple[Tensor, ...]:
         values, x, bias = operands
-        kind = KINDS[int(config["kinds"])]
+        (kind,) = kinds_of(config)
         return super().reference(
             problem, config, (*rounded(kind, problem.mask, Cut.of(config), values, x), bias)
         )
@@ -164,5 +159,5 @@ FAMILIES = [
     Lone("block", Kind(FLOATS, BLOCKS)),
     Lone("pairs_bfloat16", Kind(PAIRS, SCATTERED), Kind(PAIRS, BLOCKS)),
     Lone("unstructured_int8", Kind(BYTES, SCATTERED)),
-    Lone("block_int8", Kind(QUADS, SCATTERED), Kind(QUADS, BLOCKS), Kind(BYTES, BLOCKS)),
+    Lone("block_int8", Kind(QUADS, SCATTERED), Kind(QUADS, BLOCKS), Kind(BYTES, BLOCKS), Kind(MILD, BLOCKS)),
 ]

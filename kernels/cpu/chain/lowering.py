@@ -17,7 +17,7 @@ from ..batched import round_up
 from ..product.forms import FORMS
 from ..product.int8 import channel_factors, divided, read_channels
 from ..product.kinds import KINDS, Kind, Product
-from .program import CODES, Buffer, Job
+from .program import CODES, OF_WEIGHTS, Buffer, Job
 
 _LINE = 64
 
@@ -287,7 +287,7 @@ class Lowering:
         form, ins = product.kind.form.name, product.mask.shape[1]
         sources = self._in_form(index, form)
         tiles = cut.size(ins) // cut.depth_of(product.kind, ins)
-        common = {name: places[name] for name in ("starts", "targets", "offsets", "values", "corrections")}
+        common = {name: places[name] for name in OF_WEIGHTS}
         common["code"] = CODES.index("multiply") + KINDS.index(product.kind)
         for number, (left, _, target) in enumerate(self._pieces(index)):
             own: dict[str, Any] = common | self._vectors(index, left) | {"target": target}

@@ -24,8 +24,7 @@ from sparta_tune.ops.propagation import Shrunk, shrunk
 
 from ..batched import DTYPES
 from ..product.formats import ACROSS, PATTERNS, Format
-from ..product.forms import QUADS
-from ..product.kinds import KINDS, Kind, cycles
+from ..product.kinds import KINDS, Kind, cycles, kinds_of
 from ..product.slices import MOST_ENTRIES
 from .lowering import Cut
 from .panels_kernel import TENSORS
@@ -55,7 +54,7 @@ def _fastest(
 
 
 def _kinds(small: Shrunk, config: Config) -> dict[int, Kind]:
-    return {index: KINDS[int(kind)] for index, kind in zip(small.masks, config["kinds"], strict=True)}
+    return dict(zip(small.masks, kinds_of(config), strict=True))
 
 
 def _tiling(problem: Problem, config: Config, device: Cpu) -> Tiling:
@@ -66,7 +65,7 @@ def _tiling(problem: Problem, config: Config, device: Cpu) -> Tiling:
 class Panels(Family[Cpu]):
     name = "panels"
     op = "chain"
-    layout_version = 4
+    layout_version = 5
 
     def configs(self, problem: Problem, device: Cpu) -> Iterable[Config]:
         if problem.dtype not in DTYPES or problem.mask.nnz > MOST_ENTRIES:
@@ -79,9 +78,9 @@ class Panels(Family[Cpu]):
             kinds = _fastest(whole, problem.mask, self.precision, vectors, unwanted, device)
             if max((kind.precision for kind in kinds), key=_ORDER.index) != self.precision:
                 continue
-            in_l1, numbers = min(768, device.l1 // (4 * vectors * device.lanes)), map(KINDS.index, kinds)
+            in_l1 = min(768, device.l1 // (4 * vectors * device.lanes))
             is_tiled = any(not k.precision for k in kinds) and all(k.format is not PATTERNS for k in kinds)
-            fixed = {"vectors": vectors, "parts": parts, "kinds": "".join(map(str, numbers))}
+            fixed = {"vectors": vectors, "parts": parts, "kinds": "".join(kind.code for kind in kinds)}
             for piece, depth in itertools.product(
                 _PIECES, (in_l1, in_l1 * 2 // 3, in_l1 * 2) if is_tiled else (768,)
             ):
@@ -90,7 +89,7 @@ class Panels(Family[Cpu]):
                     (vectors, *kinds, *((cut.tile(s.width), cut.size(s.width)) for s in steps)), config
                 )
         # With a panel each, threads would each read every weight, which a timing in the cache does not show.
-        across = [config for key, config in found.items() if Kind(QUADS, ACROSS) in key]  # type: ignore[operator]
+        across = [own for own in found.values() if any(kind.format is ACROSS for kind in kinds_of(own))]
         return across or list(found.values())
 
     def work(self, problem: Problem, config: Config, device: Cpu) -> Work:
@@ -127,7 +126,7 @@ class Panels(Family[Cpu]):
 class _Rounding(Panels):
     def rounding(self, problem: Problem, config: Config) -> Hashable:
         widths = [mask.shape[1] for mask in _shrunk(problem).masks.values()]
-        return *(KINDS[int(kind)].precision for kind in config["kinds"]), *map(Cut.of(config).size, widths)
+        return *(kind.precision for kind in kinds_of(config)), *map(Cut.of(config).size, widths)
 
     def tolerance(self, problem: Problem) -> float:
         """A value that float32 and float64 round to different levels moves all that follows in its row."""
@@ -153,13 +152,13 @@ class _Rounding(Panels):
 class PanelsBfloat16(_Rounding):
     name = "panels_bfloat16"
     precision = "bfloat16"
-    layout_version = 4
+    layout_version = 5
 
 
 class PanelsInt8(_Rounding):
     name = "panels_int8"
     precision = "int8"
-    layout_version = 4
+    layout_version = 5
 
 
 FAMILIES = [Panels(), PanelsBfloat16(), PanelsInt8()]

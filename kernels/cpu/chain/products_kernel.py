@@ -2,11 +2,12 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from dataclasses import replace
 
 from ..product import across_kernel, kernel
 from ..product.formats import ACROSS
-from ..product.forms import BYTES, QUADS, Form
+from ..product.forms import BYTES, MILD, QUADS, Form
 from ..product.int8_kernel import Ends, Rounding, round_row, to_floats
 from ..product.kinds import Kind
 from ..tir import pieces
@@ -18,14 +19,14 @@ from .instructions_kernel import Instruction, Panel
 class _Levels:
     """Gives each row of a piece its scale and zero point, and then rounds it a channel at a time."""
 
-    def __init__(self, panel: Panel, now: Instruction, count: Expr) -> None:
+    def __init__(self, panel: Panel, now: Instruction, count: Expr, form: Form) -> None:
         self._panel, (self._source, self._factors) = panel, now.arrays("source scales")
         (scales,), (zero_points,) = now.arrays("other"), now.arrays("other", "int32")
         ends = {row: Ends(panel.lanes) for row in range(0, panel.height, panel.lanes)}
         with loop(count, name="channel") as c:
             for row, own in ends.items():
                 own.widen(self._load(c, row))
-        self._roundings = {row: Rounding.between(own.each(), panel.isa) for row, own in ends.items()}
+        self._roundings = {row: Rounding.between(own.each(), panel.isa, form) for row, own in ends.items()}
         for row, rounding in self._roundings.items():
             scales.store(row, rounding.scale)
             zero_points.store(panel.height + row, rounding.zero_point)
@@ -45,9 +46,9 @@ class _Levels:
         return let(functools.reduce(operator.or_, parts))
 
 
-def _quads(panel: Panel, now: Instruction) -> None:
+def _quads(panel: Panel, now: Instruction, form: Form) -> None:
     (target,), count = now.arrays("target", "uint32"), now["count"]
-    levels = _Levels(panel, now, count)
+    levels = _Levels(panel, now, count, form)
     with loop(ceildiv(count, 4), name="quad") as q:
         for row in range(0, panel.height, panel.lanes):
             target.store(q * panel.height + row, levels.joined([(4 * q + c, row) for c in range(4)]))
@@ -56,7 +57,7 @@ def _quads(panel: Panel, now: Instruction) -> None:
 def _bytes(panel: Panel, now: Instruction) -> None:
     """In the order from which `interleave` gives the vectors of rows back."""
     (target,), count, height = now.arrays("target", "uint8"), now["count"], panel.height
-    levels = _Levels(panel, now, count)
+    levels = _Levels(panel, now, count, BYTES)
     order = [start + 4 * row + v for start in range(0, height, 16) for v in range(4) for row in range(4)]
     with loop(count, name="channel") as c:
         joined = levels.joined([(c, row) for row in range(0, height, panel.lanes)])
@@ -94,7 +95,7 @@ def _load_rounded(panel: Panel, now: Instruction, form: Form) -> None:
         with loop(T.min(panel.rows - top, lanes), name="row") as i:
             own = Function.array(now.scratch + now["source"] + 4 * i * pitch, "uint8")
             start = let((panel.top + top + i) * width + now["first"], "start")
-            rounding = round_row(panel.isa, x, start, count, width, factors, own)
+            rounding = round_row(panel.isa, form, x, start, count, width, factors, own)
             scales[top + i], zero_points[height + top + i] = rounding.scale, rounding.zero_point
         with loop(ceildiv(quads, lanes), name="square") as q:
             square = transpose([staged.load(i * pitch + q * lanes, lanes) for i in range(lanes)])
@@ -109,8 +110,9 @@ def _load_rounded(panel: Panel, now: Instruction, form: Form) -> None:
                 target.store(at, column)
 
 
-ROUNDINGS = {"pairs": _pairs, "quads": _quads, "bytes": _bytes}
-LOADS = {f"load_{form.name}": functools.partial(_load_rounded, form=form) for form in (QUADS, BYTES)}
+ROUNDINGS: dict[str, Callable[[Panel, Instruction], None]] = {"pairs": _pairs, "bytes": _bytes}
+ROUNDINGS |= {form.name: functools.partial(_quads, form=form) for form in (QUADS, MILD)}
+LOADS = {f"load_{form.name}": functools.partial(_load_rounded, form=form) for form in (QUADS, BYTES, MILD)}
 
 
 def multiply(panel: Panel, now: Instruction, kind: Kind, members: int) -> None:
@@ -120,29 +122,26 @@ def multiply(panel: Panel, now: Instruction, kind: Kind, members: int) -> None:
     starts, targets, corrections, zero_points = now.arrays("starts targets corrections other", "int32")
     target, bias, scales, row_scales = now.arrays("target bias scales other")
 
-    def start(member: Expr, v: int) -> Expr:
-        return zero_points.load(height + v * lanes, lanes) * kernel.word(corrections, member, lanes)
+    weight = kernel.Sliced(values, starts, targets, let(now.indices + now["offsets"]))
+    if kind.form is MILD:
+        mild_ends, lifts = now.arrays("mild_ends lifts", "int32")
+        weight = replace(weight, offsets=let(now.packed + now["moved_offsets"]), mild_ends=mild_ends)
+
+    def start(member: Expr, row: Expr) -> Expr:
+        correction = zero_points.load(height + row, lanes) * kernel.word(corrections, member, lanes)
+        return correction + kernel.word(lifts, member, lanes) if kind.form is MILD else correction
 
     def finish(channel: Expr, sums: list[Expr]) -> list[Expr]:
         scale = kernel.word(scales, channel, lanes)
         return [to_floats(own, scale, row_scales.load(v * lanes, lanes)) for v, own in enumerate(sums)]
 
-    weight = kernel.Sliced(values, starts, targets, let(now.indices + now["offsets"]))
     to, slices = kernel.Destination(target, height, bias), (now["first"], now["end"])
     if kind.format is ACROSS:
 
         def put(member: Expr, row: Expr, sums: Expr) -> None:
             entry = let(targets[member], "entry")
-            exact = sums + zero_points.load(height + row, lanes) * kernel.word(corrections, member, lanes)
-            to.put(
-                entry,
-                [
-                    (
-                        row,
-                        to_floats(exact, kernel.word(scales, entry >> 1, lanes), row_scales.load(row, lanes)),
-                    )
-                ],
-            )
+            exact, scale = sums + start(member, row), kernel.word(scales, entry >> 1, lanes)
+            to.put(entry, [(row, to_floats(exact, scale, row_scales.load(row, lanes)))])
 
         across_kernel.multiply(
             panel.isa, kind.form, (members, height), weight, slices, source, panel.rows, put

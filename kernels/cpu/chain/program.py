@@ -16,15 +16,17 @@ from typing import Any
 
 import numpy as np
 
+OF_WEIGHTS = "starts", "targets", "offsets", "values", "corrections", "moved_offsets", "mild_ends", "lifts"
 FIELDS = (
     *("code", "target", "source", "other", "count", "first", "end", "piece", "width", "number"),
-    *("starts", "targets", "offsets", "values", "bias", "scales", "corrections"),
+    *(*OF_WEIGHTS, "bias", "scales"),
 )
 """Of an instruction. `target`, `source` and `other` are bytes into the scratch; `starts`, `targets` and
-`offsets` into the plan's indices; and the last four into the packed weights."""
+`offsets` into the plan's indices; and those after them into the packed weights."""
 CODES = (
     *("load", "store", "add", "mul", "affine", "moments", "normalise", "fill", "pairs", "quads", "bytes"),
-    *("load_quads", "load_bytes", "relu", "gelu", "gelu_tanh", "silu", "quick_gelu", "rotate", "multiply"),
+    *("mild", "load_quads", "load_bytes", "load_mild"),
+    *("relu", "gelu", "gelu_tanh", "silu", "quick_gelu", "rotate", "multiply"),
 )
 """A product's code is that of "multiply", plus the position of its kind."""
 TURN = "first", "end", "task", "stage", "stage_end", "is_others"

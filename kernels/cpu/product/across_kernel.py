@@ -35,18 +35,22 @@ def multiply(
     )
     groups = let(ceildiv(rows, most), "groups")
 
-    def add_products(first: Expr, end: Expr, later: Expr, top: Expr, count: int) -> None:
+    def add_step(sums: Sums, step: Expr, later: Expr, top: Expr, count: int, which: int) -> None:
+        at, column = let(step * members), let(2 * offsets[step].astype("int64") + top, "column")
+        for line in range(0, members, _LINE):
+            weight.values.prefetch(at + line + _AHEAD, level=1)
+        if count > 2:  # The time that several rows take brings the next slice from memory.
+            weight.values.prefetch(later + step * _LINE)
+        vectors = [let(weight.values.load(at + left, lanes)) for left in range(0, members, lanes)]
+        for row, activations in enumerate(words(isa, source, column, count)):
+            sums.add(row, *across(isa, activations, vectors), which)
+
+    def add_products(runs: list[tuple[Expr, Expr]], later: Expr, top: Expr, count: int) -> None:
         T.evaluate(T.call_extern("void", "sparta_free_registers"))
         sums = Sums(form, lanes, count, members // lanes)
-        with loop(first, end, "step") as step, rolled():
-            at, column = let(step * members), let(2 * offsets[step].astype("int64") + top, "column")
-            for line in range(0, members, _LINE):
-                weight.values.prefetch(at + line + _AHEAD, level=1)
-            if count > 2:  # The time that several rows take brings the next slice from memory.
-                weight.values.prefetch(later + step * _LINE)
-            vectors = [let(weight.values.load(at + left, lanes)) for left in range(0, members, lanes)]
-            for row, activations in enumerate(words(isa, source, column, count)):
-                sums.add(row, *across(isa, activations, vectors))
+        for which, (first, end) in enumerate(runs):
+            with loop(first, end, "step") as step, rolled():
+                add_step(sums, step, later, top, count, which)
         for at, vector in enumerate(vector for row in range(count) for vector in sums[row]):
             staged.store(top * members + at * lanes, vector)
 
@@ -57,7 +61,7 @@ def multiply(
             later = let(end * members + _AHEAD + (group * (end - first) - first) * _LINE, "later")
             for count in range(1, most + 1):
                 with when(bottom - top == count):
-                    add_products(first, end, later, top, count)
+                    add_products(weight.runs(s, first, end), later, top, count)
         with loop(ceildiv(rows, lanes), name="vector") as v, loop(members // lanes, name="square") as square:
             corner = let(v * (lanes * members) + square * lanes, "corner")
             turned = transpose([staged.load(corner + row * members, lanes) for row in range(lanes)])

@@ -22,4 +22,6 @@ PAIRS = Form("pairs", "bfloat16", 2, "uint32", "float32", ("dot_pairs", "narrow"
 QUADS = Form("quads", "int8", 4, "int32", "int32", ("dot_bytes",))
 BYTES = Form("bytes", "int8", 1, "int32", "int32", ("dot_bytes",), joins=4)
 """A vector is one channel, for four vectors of rows."""
-FORMS = {form.name: form for form in (FLOATS, PAIRS, QUADS, BYTES)}
+MILD = QUADS._replace(name="mild", instructions=("dot_mild_bytes", "dot_wild_bytes"))
+"""For processors whose fastest product is exact only for most weights: see `mild.py`."""
+FORMS = {form.name: form for form in (FLOATS, PAIRS, QUADS, BYTES, MILD)}

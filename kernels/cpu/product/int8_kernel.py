@@ -23,6 +23,7 @@ from ..tir.builder import (
     when,
 )
 from ..tir.simd import hold
+from .forms import Form
 
 HALF_SPAN = 126.5
 """Half the steps from a row's least value to its greatest. Rounding both ends may add one step."""
@@ -69,12 +70,15 @@ class Rounding(NamedTuple):
     zero_point: Expr
 
     @classmethod
-    def between(cls, ends: list[Expr], isa: InstructionSet) -> "Rounding":
+    def between(cls, ends: list[Expr], isa: InstructionSet, form: Form) -> "Rounding":
         (high, low), lanes = ends, lanes_of(ends[0])
         halved, least, span = (broadcast(value, lanes) for value in (0.5, LEAST_SIZE, HALF_SPAN))
         half = hold(high * halved - low * halved)
         half = hold(T.Select(half < least, least, half))
-        inverse, least_byte = hold(span / half), broadcast(T.int32(isa["dot_bytes"].least_byte), lanes)
+        inverse, least_byte = (
+            hold(span / half),
+            broadcast(T.int32(isa[form.instructions[0]].least_byte), lanes),
+        )
         return cls(half / span, inverse, let(least_byte - _nearest(low * inverse), "zero_point"))
 
     def levels(self, values: Expr) -> Expr:
@@ -83,7 +87,14 @@ class Rounding(NamedTuple):
 
 
 def round_row(
-    isa: InstructionSet, x: Array, start: Expr, count: Expr, ahead: Expr, factors: Array, staged: Array
+    isa: InstructionSet,
+    form: Form,
+    x: Array,
+    start: Expr,
+    count: Expr,
+    ahead: Expr,
+    factors: Array,
+    staged: Array,
 ) -> Rounding:
     """`count` values of `x` from `start` become the bytes of `staged`. It prefetches those so far `ahead`."""
     width = 4 * isa.lanes
@@ -93,7 +104,7 @@ def round_row(
         return x.load(start + i, n) * factors.load(i, n)
 
     _cover(count, width, lambda i, n: ends.widen(load(i, n)))
-    rounding = Rounding.between(ends.across(), isa)
+    rounding = Rounding.between(ends.across(), isa, form)
 
     def store(i: Expr, n: int) -> None:
         for line in range(0, n, 16 if x.dtype == "float32" else 32):

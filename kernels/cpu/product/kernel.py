@@ -42,13 +42,13 @@ def product_ir(isa: InstructionSet, forms: Iterable[Form]) -> str:
     return ROLLED_IR + OPAQUE_IR + isa.ir(*hints, *(name for form in forms for name in form.instructions))
 
 
-def dot(form: Form, sums: Expr, activations: Expr, weights: Expr) -> Expr:
-    """One step for one vector. Integer sums wrap around."""
+def dot(form: Form, sums: Expr, activations: Expr, weights: Expr, which: int = 0) -> Expr:
+    """One step for one vector, by one of the form's instructions. Integer sums wrap around."""
     lanes = lanes_of(sums)
     a, b = (T.reinterpret(vector_type(form.dtype, lanes), words) for words in (activations, weights))
     if not form.instructions:
         return sums + a * b
-    return T.call_extern(vector_type(form.sums, lanes), f"sparta_{form.instructions[0]}", sums, a, b)
+    return T.call_extern(vector_type(form.sums, lanes), f"sparta_{form.instructions[which]}", sums, a, b)
 
 
 class Sums:
@@ -68,12 +68,14 @@ class Sums:
             first = start(m, v) if start else broadcast(tirx.const(0, form.sums), lanes)
             self._acc.store((m * vectors + v) * lanes, first)
 
-    def add(self, member: int, activations: Expr | list[Expr], weights: Expr | list[Expr]) -> None:
+    def add(
+        self, member: int, activations: Expr | list[Expr], weights: Expr | list[Expr], which: int = 0
+    ) -> None:
         """One operand is a vector for each of the member's sums, and the other one vector for them all."""
         own = [x if isinstance(x, list) else [x] * self._vectors for x in (activations, weights)]
-        for v, operands in enumerate(zip(*own, strict=True)):
+        for v, (a, b) in enumerate(zip(*own, strict=True)):
             at = (member * self._vectors + v) * self._lanes
-            self._acc.store(at, dot(self._form, self._acc.load(at, self._lanes), *operands))
+            self._acc.store(at, dot(self._form, self._acc.load(at, self._lanes), a, b, which))
 
     def pair_up(self) -> None:
         """To or from squares, which each have two members' sums for two rows. It is its own inverse."""
@@ -129,6 +131,12 @@ class Sliced:
     offsets: Expr
     """The address of 16-bit offsets that count 8 bytes, or if `wide`, of 32-bit ones that count words."""
     wide: bool = False
+    mild_ends: Array | None = None
+
+    def runs(self, number: Expr, first: Expr, end: Expr) -> list[tuple[Expr, Expr]]:
+        """Of a slice's steps, those for each instruction that multiplies."""
+        middle = [let(self.mild_ends[number], "middle")] if self.mild_ends else []
+        return list(itertools.pairwise([first, *middle, end]))
 
 
 @dataclass(frozen=True)
@@ -139,7 +147,7 @@ class Destination:
     pitch: Expr
     bias: Array | None = None
     start: Callable[[Expr, int], Expr] | None = None
-    """What a member's integer sums start from, by its number in all the slices, and the vector's."""
+    """What a member's integer sums start from, by its number in all the slices, and their first row."""
     finish: Callable[[Expr, list[Expr]], list[Expr]] = lambda row, sums: sums
     """Makes floats of a row's sums."""
 
@@ -209,7 +217,7 @@ def multiply(
     with loop(*slices, "slice") as s, block(f"slice_{form.name}_{kind.format.name}_{vectors}"):
         T.evaluate(T.call_extern("void", "sparta_free_registers"))
         start = to.start
-        sums = Sums(form, lanes, members, vectors, start and (lambda m, v: start(s * members + m, v)))
+        sums = Sums(form, lanes, members, vectors, start and (lambda m, v: start(s * members + m, v * lanes)))
         own = s if len(loops) == 1 else s * (len(loops) + 2) + 1
         first = let(weight.starts[own], "first")
         value = let(first * members if len(loops) == 1 else weight.starts[own - 1], "value")
@@ -217,14 +225,15 @@ def multiply(
             end = let(weight.starts[own + number + 1], "end")
             if kind.has_squares(members, isa):
                 first = in_squares(sums, first, end)
-            with loop(first, end, "step") as step, rolled():
-                at = let(step * members if len(loops) == 1 else value + (step - first) * len(kept))
-                if len(kept) >= 3:  # in a shorter step, one more load shows
-                    weight.values.prefetch(at + _AHEAD, level=1)
-                for m, column, weights in zip(
-                    kept, itertools.cycle(columns(step)), weights_of(at, len(kept))
-                ):
-                    sums.add(m, column, weights)
+            for which, (begin, stop) in enumerate(weight.runs(s, first, end)):
+                with loop(begin, stop, "step") as step, rolled():
+                    at = let(step * members if len(loops) == 1 else value + (step - first) * len(kept))
+                    if len(kept) >= 3:  # in a shorter step, one more load shows
+                        weight.values.prefetch(at + _AHEAD, level=1)
+                    for m, column, weights in zip(
+                        kept, itertools.cycle(columns(step)), weights_of(at, len(kept))
+                    ):
+                        sums.add(m, column, weights, which)
             value, first = let(value + (end - first) * len(kept)), end
         for m in range(members):
             entry = let(weight.targets[s * members + m], "entry")

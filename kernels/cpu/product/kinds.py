@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from sparta_tune.backends.cpu import Cpu, InstructionSet
+from sparta_tune.families import Config
 from sparta_tune.masks import Mask
 
 from ..batched import offsets_of, segments
+from . import mild
 from .blocks import least_padding
 from .formats import ACROSS, BLOCKS, PATTERNS, SCATTERED, Format
-from .forms import BYTES, FLOATS, PAIRS, QUADS, Form
+from .forms import BYTES, FLOATS, MILD, PAIRS, QUADS, Form
 from .int8 import round_weights
 from .slices import Slices
 
@@ -31,6 +33,11 @@ class Kind(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.form.name} in {self.format.name}"
+
+    @property
+    def code(self) -> str:
+        """As configs name it."""
+        return f"{KINDS.index(self):x}"
 
     @property
     def precision(self) -> str | None:
@@ -89,8 +96,14 @@ KINDS = [
     Kind(PAIRS, SCATTERED),
     Kind(BYTES, BLOCKS),
     Kind(QUADS, ACROSS),
+    Kind(MILD, BLOCKS),
+    Kind(MILD, ACROSS),
 ]
 """Stored configs name them by position."""
+
+
+def kinds_of(config: Config) -> list[Kind]:
+    return [KINDS[int(code, 16)] for code in config["kinds"]]
 
 
 def cycles(kind: Kind, mask: Mask, vectors: int, members: int, device: Cpu) -> float:
@@ -161,7 +174,7 @@ class Product:
             "bias": outs,
             "scales": outs * is_int8,
             "corrections": 4 * len(self.targets) * is_int8,
-        }
+        } | {name: size * (form is MILD) for name, size in mild.sizes(self.sliced).items()}
 
     def pack(self, values: Tensor, arrays: dict[str, Tensor]) -> None:
         """Into zeroed bytes of those `sizes`. The bias is left to the caller."""
@@ -179,6 +192,8 @@ class Product:
             steps = words.numpy().reshape(-1, 4 * self.members)
             totals = np.add.reduceat(steps, self.sliced.starts[:-1], dtype=np.int32)
             arrays["corrections"].view(torch.int32).numpy()[:] = -totals.reshape(-1, 4).sum(1)
+            if self.kind.form is MILD:
+                mild.put_in_order(self.sliced, steps, {name: own.numpy() for name, own in arrays.items()})
 
 
 def _joined(sliced: Slices, count: int, members: int, shared: bool) -> Slices:

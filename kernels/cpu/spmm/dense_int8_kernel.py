@@ -74,7 +74,7 @@ class _Worker:
 
     def round_row(self, start: Expr, row: Expr) -> None:
         staged, ins = Function.array(self.own + row * self.given.pitch, "uint8"), self.given.ins
-        rounding = round_row(self.isa, self.x, start, ins, ins, self.factors, staged)
+        rounding = round_row(self.isa, QUADS, self.x, start, ins, ins, self.factors, staged)
         self.row_scales[row], self.zero_points[row] = rounding.scale, rounding.zero_point
 
     def multiply(self, first: Expr, rows: int, weights: Array, quads: Expr, later: Expr) -> None:

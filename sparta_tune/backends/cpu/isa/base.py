@@ -6,6 +6,8 @@ and a word is 32 bits: one float, two bfloat16 values or four bytes.
 | Name | Arguments | Gives |
 | --- | --- | --- |
 | `dot_bytes` | `n` int32 sums, `n` words of activations, `n` of weights | Each sum plus its four products |
+| `dot_mild_bytes` | The same | The same, where each two weights add up to within 128 of zero |
+| `dot_wild_bytes` | The same | The same for any weights, but with 128 taken from each activation |
 | `dot_squares` | 4 int32 sums, and two rows of 8 bytes twice | Each sum plus one pair of rows' product |
 | `dot_pairs` | `n` float sums, and `n` words of bfloat16 twice | Each sum plus its two products |
 | `narrow` | `n` floats twice | All of them in bfloat16, in order |
@@ -34,7 +36,7 @@ class Instruction:
     cycles: float = 1.0
     """For one vector."""
     least_byte: int = 0
-    """For `dot_bytes`: activations run from this to 254 more. Weights run from -127 to 127."""
+    """For a product of bytes: activations run from this to 254 more. Weights run from -127 to 127."""
 
 
 class Extension(NamedTuple):

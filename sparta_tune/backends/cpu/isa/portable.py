@@ -3,11 +3,11 @@
 from sparta_tune.backends.cpu.isa.base import Instruction
 
 
-def dot_bytes(lanes: int, body: str) -> str:
+def dot_bytes(lanes: int, body: str, name: str = "dot_bytes") -> str:
     """`body` makes `%sums` from `%acc`, and the bytes `%x` and `%w`."""
     sums, octets = f"<{lanes} x i32>", f"<{4 * lanes} x i8>"
     return f"""
-    define {sums} @sparta_dot_bytes({sums} %acc, {sums} %activations, {sums} %weights) alwaysinline {{
+    define {sums} @sparta_{name}({sums} %acc, {sums} %activations, {sums} %weights) alwaysinline {{
       %x = bitcast {sums} %activations to {octets}
       %w = bitcast {sums} %weights to {octets}
       {body}

@@ -13,24 +13,35 @@ def _vnni(lanes: int) -> str:
     return portable.dot_bytes(lanes, f"%sums = call {sums} {call}")
 
 
-def _by_words(lanes: int) -> str:
-    """Adding two products saturates at 16 bits. So each weight's sign moves to the activation."""
+def _in_pairs(lanes: int, unsigned: str, signed: str) -> str:
+    """Adds two products in 16 bits, which saturate."""
     sums, words, octets = f"<{lanes} x i32>", f"<{2 * lanes} x i16>", f"<{4 * lanes} x i8>"
-    if lanes == 8:
-        by_bytes, by_words = "avx2.pmadd.ub.sw", "avx2.pmadd.wd"
-        signed = f"call {octets} @llvm.x86.avx2.psign.b({octets} %x, {octets} %w)"
-    else:
-        by_bytes, by_words = "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"
-        signed = f"select <{4 * lanes} x i1> %negative, {octets} %negated, {octets} %x"
-    body = f"""
-      %negative = icmp slt {octets} %w, zeroinitializer
-      %negated = sub {octets} zeroinitializer, %x
-      %signed = {signed}
-      %size = call {octets} @llvm.abs.v{4 * lanes}i8({octets} %w, i1 false)
-      %pairs = call {words} @llvm.x86.{by_bytes}({octets} %size, {octets} %signed)
+    by_bytes = "avx2.pmadd.ub.sw" if lanes == 8 else "avx512.pmaddubs.w.512"
+    by_words = "avx2.pmadd.wd" if lanes == 8 else "avx512.pmaddw.d.512"
+    return f"""
+      %pairs = call {words} @llvm.x86.{by_bytes}({octets} {unsigned}, {octets} {signed})
       %fours = call {sums} @llvm.x86.{by_words}({words} %pairs, {words} splat (i16 1))
       %sums = add {sums} %acc, %fours"""
-    return portable.dot_bytes(lanes, body)
+
+
+def _mild(lanes: int) -> str:
+    return portable.dot_bytes(lanes, _in_pairs(lanes, "%x", "%w"), "dot_mild_bytes")
+
+
+def _by_signs(lanes: int, name: str = "dot_bytes", flipped: int = 0) -> str:
+    """Each weight's sign moves to its activation, once that is signed, so that nothing saturates."""
+    octets = f"<{4 * lanes} x i8>"
+    if lanes == 8:
+        signed = f"call {octets} @llvm.x86.avx2.psign.b({octets} %level, {octets} %w)"
+    else:
+        signed = f"select <{4 * lanes} x i1> %negative, {octets} %negated, {octets} %level"
+    body = f"""
+      %level = xor {octets} %x, splat (i8 {flipped})
+      %negative = icmp slt {octets} %w, zeroinitializer
+      %negated = sub {octets} zeroinitializer, %level
+      %signed = {signed}
+      %size = call {octets} @llvm.abs.v{4 * lanes}i8({octets} %w, i1 false)"""
+    return portable.dot_bytes(lanes, body + _in_pairs(lanes, "%size", "%signed"), name)
 
 
 _DOT_PAIRS = """
@@ -132,7 +143,9 @@ def _avx512_environment(features: frozenset[str]) -> dict[str, str]:
 _AVX_VNNI = _extension("+avxvnni", 1, "eax", 4)
 _LEVEL_3, _FLEET = "avx2 fma bmi bmi2", ("avx2+avx_vnni", "avx2")
 _FROM_AVX2 = (
-    Instruction("dot_bytes", _by_words, cycles=1.5, least_byte=-127),
+    Instruction("dot_bytes", _by_signs, cycles=1.5, least_byte=-127),
+    Instruction("dot_mild_bytes", _mild, cycles=1.1, least_byte=1),
+    Instruction("dot_wild_bytes", lambda lanes: _by_signs(lanes, "dot_wild_bytes", -128)),
     Instruction("spread_bytes", _shuffled_bytes, cycles=8),
     Instruction("opaque_vector", _opaque_vector),
     Instruction("free_registers", _free_registers),
