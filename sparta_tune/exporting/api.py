@@ -90,7 +90,7 @@ def export(
         )
     from sparta_tune.exporting import writing
 
-    library, fleet, here = Library(), Fleet(targets, cache), open_device("cpu")
+    library, fleet, here = Library(), Fleet(targets, cache, is_costly=True), open_device("cpu")
     if foreign := [target for target in fleet.targets if not here.runs(here.with_instructions(target))]:
         raise ValueError(
             f"export runs every kernel that it ships, and this machine cannot run {foreign[0]}: export on "

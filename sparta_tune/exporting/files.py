@@ -93,7 +93,7 @@ class File:
         mask = inputs[4] if region.slot.op == "dense_attention" and inputs[4:] else None
         dtype = None if mask is None else torch.bool if mask.dtype == ir.DataType.BOOL else torch.float32
         found = custom.operator(region, self._problems[region], stored, self._ladders[region], dtype)
-        constants, count = torch.frombuffer(found.constants, dtype=torch.uint8), len(found.outputs) + 1
+        constants, count = self._op.without_repeats(found.constants), len(found.outputs) + 1
         kind = self._library.add(found)
         node = self._op.add(kind, [*inputs, constants], {}, domain=Library.__name__, num_outputs=count)
         node.name = region.name

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from torch import Tensor
 
 Value = Any
+_RUN = 16
 
 
 class Nodes:
@@ -27,6 +28,17 @@ class Nodes:
     def add(self, kind: str, inputs: Any, attributes: dict[str, Any], **others: Any) -> Any:
         values = [one if one is None or isinstance(one, ir.Value) else self._constant(one) for one in inputs]
         return ir.node(kind, values, attributes, graph=self.graph, **others)
+
+    def without_repeats(self, content: bytearray) -> Value:
+        """A vector of these bytes, which an engine puts together as it loads the file.
+
+        A weight that is packed for several kernels has the same short runs in each, in other orders.
+        """
+        whole = np.frombuffer(content, np.uint8)
+        runs, places = np.unique(whole.view(f"V{_RUN}"), return_inverse=True)
+        if runs.nbytes + 4 * len(places) > 0.9 * len(whole):
+            return self._constant(whole)
+        return self.Reshape(self.Gather(runs.view(np.uint8).reshape(-1, _RUN), places.astype(np.int32)), [-1])
 
     def _constant(self, given: Any) -> Value:
         """Equal ones are stored once."""

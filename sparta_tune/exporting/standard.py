@@ -15,8 +15,6 @@ from sparta_tune.ops.chain import NORMS, Chain, Step, Stored
 from sparta_tune.ops.conv import Window
 from sparta_tune.ops.conv_chain import Stages, folded
 
-_WEIGHT_LEVELS = 64
-"""Without VNNI, engines add two products in 16 bits, which larger weights would overflow."""
 _FEWEST_OUTPUTS = 16
 """A smaller layer, such as a classifier's last, gains nothing from int8."""
 _LARGE_TABLE = 1 << 20
@@ -72,15 +70,20 @@ def _rounded_rows(op: Nodes, x: Value, factors: Tensor) -> tuple[Value, Value]:
     return op.QuantizeLinear(x, scales, zero_points, axis=0), op.Unsqueeze(scales, [1])
 
 
-def _levels(matrix: Tensor, most: int) -> tuple[Tensor, Tensor]:
-    """And the scale of each row."""
-    scales = matrix.abs().amax(1, keepdim=True).clamp(min=_TINY) / most
+def _levels(matrix: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+    """And the scale of each row, which takes the largest of its `sizes` to 127."""
+    scales = sizes.abs().amax(1, keepdim=True).clamp(min=_TINY) / 127
     return (matrix / scales).round().to(torch.int8), scales
 
 
 def _int8_product(op: Nodes, x: Value, row_scales: Value, weight: Tensor) -> Value:
-    """ONNX Runtime makes one operator of the product, the cast and a product of two scales."""
-    levels, scales = _levels(weight, _WEIGHT_LEVELS)
+    """Without VNNI, engines add two neighbouring products in 16 bits, so their weights' sum must fit a byte.
+
+    ONNX Runtime makes one operator of the product, the cast and a product of two scales, if one of those is
+    a scalar that it cannot fold.
+    """
+    pairs = weight[:, :-1:2] + weight[:, 1::2]
+    levels, scales = _levels(weight, torch.cat([weight, pairs], 1))
     sums = op.Cast(op.MatMulInteger(x, levels.T, np.uint8(128)), to=ir.DataType.FLOAT)
     one = op.Cast(op.Greater(op.Size(row_scales), -1), to=ir.DataType.FLOAT)
     return op.Mul(op.Mul(sums, op.Mul(one, scales.flatten())), row_scales)
@@ -172,5 +175,5 @@ def large_lookups(graph: ir.Graph) -> list[ir.Node]:
 
 def int8_lookup(op: Nodes, lookup: ir.Node) -> Value:
     table, indices = lookup.inputs
-    levels, scales = _levels(torch.tensor(table.const_value.numpy()), 127)
+    levels, scales = _levels(matrix := torch.tensor(table.const_value.numpy()), matrix)
     return op.Mul(op.Cast(op.Gather(levels, indices), to=ir.DataType.FLOAT), op.Gather(scales, indices))

@@ -29,9 +29,12 @@ class Need(NamedTuple):
 
 
 class Fleet:
-    """`targets` are checked as it is made. They are in order, the widest first."""
+    """`targets` are checked as it is made. They are in order, the widest first.
 
-    def __init__(self, targets: Targets, cache: Cache) -> None:
+    With `is_costly`, each takes room of its own, and the default is the plainest of the usual ones.
+    """
+
+    def __init__(self, targets: Targets, cache: Cache, is_costly: bool = False) -> None:
         self._cache, self._is_asked = cache, targets is not None
         targets = os.environ.get(DEFAULT) if targets is None else targets
         names = targets.replace(",", " ").split() if isinstance(targets, str) else targets
@@ -44,7 +47,8 @@ class Fleet:
             return
         own = named(self._here.instructions)
         if names is None:
-            names = [name for name in own.fleet if self._here.runs(self._here.with_instructions(name))]
+            usual = own.fleet[-1:] if is_costly else own.fleet
+            names = [name for name in usual if self._here.runs(self._here.with_instructions(name))]
         sets = {isa.target: isa for isa in map(named, names) if isa.target != own.target}
         self.targets = sorted(sets, key=lambda name: (-sets[name].lanes, -len(sets[name].features)))
 
