@@ -133,10 +133,15 @@ def _require_exportable(model: nn.Module) -> None:
 
 def _write_text_files(subject: Subject, tokenizer: Any, folder: Path) -> bool:
     """Says whether there is a tokenizer. A sentence model's pooling is in its graph."""
-    if modules := origin.sentence_modules_of(subject.model):
-        modules.save(folder)
-    if transformer := origin.transformer_in(subject.model):
+    model: Any = subject.model
+    if origin.is_sentence_model(type(model)):
+        model.save_pretrained(str(folder), create_model_card=False)
+    elif transformer := origin.transformer_in(model):
         transformer.config.save_pretrained(folder)
+        if modules := origin.sentence_modules_of(transformer):
+            modules.save(folder)
+    for path in list(folder.rglob("*.safetensors*")):
+        path.unlink()
     for found in tokenizer, getattr(subject.given, "tokenizer", None), origin.tokenizer_of(subject.model):
         if found is not None and hasattr(found, "save_pretrained"):
             found.save_pretrained(folder)

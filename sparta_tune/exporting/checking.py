@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from sparta_tune.backends.cpu.device import NARROWING
 from sparta_tune.exporting import engine
@@ -23,8 +23,18 @@ from sparta_tune.model.layers import discovery
 
 _PROBES = [2, 3, 5, 9, 17, 33, 65, 129, 257, 513, 1025]
 """The sizes at which the model's code may take another path."""
+_COSTLY_PROBES = [2049, 4097, 8193]
+_MASKED = 5000
+_FEWEST_LABELS = 20
+"""A call with fewer counts as if it had so many, so that one near tie does not refuse a rounded model."""
 _MOST_PROBED = 1 << 24
 """Entries of the inputs."""
+
+
+_BRANCHES = ". Code that branches on a size cannot be exported"
+_NESTED = (
+    ". If it reads the zeros that nn.TransformerEncoder gives for padding, set its use_nested_tensor to False"
+)
 
 
 class Mismatch(ValueError):
@@ -36,14 +46,16 @@ class Checker:
 
     def __init__(self, interface: Interface, outline: Outline, skip_padding: bool) -> None:
         model, self._skips = interface.model, skip_padding
-        self._drops = any(isinstance(module, nn.TransformerEncoder) for module in model.modules())
+        self._drops = any(getattr(module, "use_nested_tensor", False) for module in model.modules())
         slots = [slot for site in discovery.sites(model) for slot in site.operator.slots]
         with unfused(model), without_kernels(slots):
             found = [(tensors, interface.run(tensors)) for tensors in _calls(interface, outline)]
         self._calls = [(tensors, exact) for tensors, exact in found if exact]
-        self.noise = max(
-            self._error(interface.run(tensors) or exact, exact) for tensors, exact in self._calls
-        )
+        tuned = [interface.run(interface.tensors)]
+        with unfused(model):  # Other shapes would use up its traces.
+            tuned += [interface.run(tensors) for tensors, _ in self._calls[1:]]
+        pairs = zip(tuned, self._calls, strict=True)
+        self.noise = max(self._error(ours or exact, exact) for ours, (_, exact) in pairs)
 
     def error(self, file: Path, library: Path | None, target: str, limit: float) -> float:
         """The largest, with the library narrowed to `target`. One over `limit` is a `Mismatch`."""
@@ -52,9 +64,7 @@ class Checker:
         for tensors, exact in self._calls:
             if not (error := self._error([next(outputs) for _ in exact], exact)) <= limit:
                 shapes = ", ".join(str(list(x.shape)) for x in tensors)
-                hint = ". Code that branches on a size cannot be exported" * (
-                    tensors is not self._calls[0][0]
-                )
+                hint = _BRANCHES * (tensors is not self._calls[0][0]) + _NESTED * self._drops
                 raise Mismatch(
                     f"{what} differs from the model by {error:.1e} for inputs of {shapes}, and the limit is "
                     f"{limit:.1e}{hint}"
@@ -71,7 +81,11 @@ class Checker:
             if self._drops and theirs.dim() == 3:  # Torch's own encoder may give zeros for padding.
                 ours = ours * theirs.bool().any(-1, keepdim=True)
             error = relative_error([ours], [theirs], self._skips and bool(ours.any())) or 0.0
-            errors.append(error * min(1.0, _size(theirs) / _size(usual)) if math.isfinite(error) else error)
+            if not theirs.is_floating_point():
+                error *= min(1.0, theirs.numel() / _FEWEST_LABELS)
+            elif (beside := float((ours - theirs).double().square().mean().sqrt()) / _size(usual)) < error:
+                error = beside
+            errors.append(error)
         return max(errors)
 
     def _run(self, file: Path, library: Path | None, target: str, what: str) -> list[Tensor]:
@@ -96,19 +110,28 @@ class Checker:
 
 
 def _size(tensor: Tensor) -> float:
-    if not tensor.is_floating_point() or not tensor.numel():
-        return 1.0
-    return max(1e-30, float(tensor.nan_to_num(0, 0, 0).abs().median()))
+    """Of its usual entry, which masked ones do not change."""
+    sizes = tensor[tensor != 0].abs()
+    return float(sizes[sizes < _MASKED].median().nan_to_num(1e-30))
 
 
 def _calls(interface: Interface, outline: Outline) -> Iterator[list[Tensor]]:
-    """The sample, one short row, a larger call, and the first sizes at which the trace may not hold."""
+    """The sample, one short row, other sizes, padding, and the sizes at which the trace may not hold."""
     sizes = batch, length = interface.size(0), interface.size(1)
-    entries = sum(map(Tensor.numel, interface.tensors))
-    shapes = [sizes, (1, -(-length // 2)), (batch + 1, length), (3, length + 3), (2, 1)]
-    for probes in [(size, max(2, length)) for size in _PROBES], [(2, size) for size in _PROBES]:
-        affordable = [own for own in probes if entries * math.prod(own) <= _MOST_PROBED * batch * length]
-        shapes += [own for own in affordable if not outline.serves(interface.resized(*own))][:1]
+    shapes = [(1, -(-length // 2)), (batch + 1, length), (3, length + 3), (2, 1)]
     kept = [tuple(own[a] if outline.is_dynamic(a) else sizes[a] for a in range(2)) for own in shapes]
     yield interface.tensors
     yield from (interface.resized(*own) for own in dict.fromkeys(kept) if own != sizes)
+    free, few = outline.free_sizes(), outline.tensors
+    for axis, size in free:
+        few = few if axis else interface.stretched(few, 0, size, 2)
+    if not all(map(torch.equal, padded := interface.padded(few), few)):
+        yield padded
+    for axis, size in free:
+        base, was_served = few if axis else outline.tensors, True
+        most = _MOST_PROBED * size // sum(map(Tensor.numel, base))
+        for probe in (probe for probe in (*_PROBES, *_COSTLY_PROBES) if probe <= most):
+            is_served = outline.serves(tensors := interface.stretched(base, axis, size, probe))
+            if not is_served and (was_served or probe in _PROBES):
+                yield tensors
+            was_served = is_served

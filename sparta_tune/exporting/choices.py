@@ -58,16 +58,18 @@ def choose(
 ) -> dict[Region, list[Ladder]]:
     """The widest set comes first. A region that has no kernel, or is faster without, is left out.
 
-    A region takes the winners that the model has for it, and is tuned if there are none.
+    A region takes the winners that the model has for it on these instructions, and is tuned for the rest.
     """
     bound = [b for capture in captures(model) for r in capture.regions.values() for b in r.slot.bindings]
-    own: dict[Call, dict[Problem, Outcome]] = {call: _known(call, bound) for call in calls}
-    tasks = {
-        Task(call.fused.region.name, call.fused.region.slot, problem, _CPU, 1): call
-        for call in calls
-        if not own[call]
-        for problem in _problems(call)
-    }
+    own: dict[Call, dict[Problem, Outcome]] = {}
+    tasks, here = dict[Task, Call](), open_device(_CPU)
+    for call in calls:
+        region, alike = call.fused.region, _alike(call, bound)
+        usable = [b for b in alike if b.winner.key["target"] == here.target and not b.winner.obstacle(here)]
+        own[call] = {b.problem: Outcome(b.winner, b.binary) for b in usable}
+        for problem in [b.problem for b in alike] or _problems(call):
+            if problem not in own[call]:
+                tasks[Task(region.name, region.slot, problem, _CPU, 1)] = call
     with Tuner(cache, Settings()) as tuner:
         for task, outcome in winners.solve(tuner, list(tasks), 0, progress).items():
             if tuner.deadline == winners.AT_ONCE:
@@ -92,7 +94,7 @@ def choose(
     }
 
 
-def _known(call: Call, bindings: Iterable[Binding]) -> dict[Problem, Outcome]:
+def _alike(call: Call, bindings: Iterable[Binding]) -> list[Binding]:
     """Attention's kernels serve any lengths and masks."""
     free = all_ops()[_ATTENTION].elastic if call.problem.op == _ATTENTION else ()
 
@@ -100,8 +102,7 @@ def _known(call: Call, bindings: Iterable[Binding]) -> dict[Problem, Outcome]:
         return replace(problem, rows=1, params=tuple(pair for pair in problem.params if pair[0] not in free))
 
     wanted = essence(call.problem)
-    alike = [b for b in bindings if b.problem.op == wanted.op and essence(b.problem) == wanted]
-    return {b.problem: Outcome(b.winner, b.binary) for b in alike}
+    return [b for b in bindings if b.problem.op == wanted.op and essence(b.problem) == wanted]
 
 
 def _problems(call: Call) -> list[Problem]:

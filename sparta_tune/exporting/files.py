@@ -160,8 +160,9 @@ class File:
                 values[node] = op.Gather(args[0], args[2])
             elif node.op not in ("placeholder", "output"):
                 values[node] = self._step(node, values)
+        places = given.get("packed places" if has_spans else "places")  # Padding takes a row of zeros.
         return [
-            y if is_picked or inside is None else op.Gather(op.Pad(y, [1, 0, 0, 0]), given["places"])
+            y if is_picked or places is None else op.Gather(op.Pad(y, [1, 0, 0, 0]), places)
             for y, is_picked in zip(args[0], tower.is_picked, strict=True)
         ]
 

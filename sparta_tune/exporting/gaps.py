@@ -99,7 +99,9 @@ def _layout(like: Tensor, sights: Sequence[Sight], masks: Masks) -> dict[Any, Te
         counts = (counts if at is None else torch.maximum(counts, at)) + 1
         counts = torch.where((blind & (places < counts[:, None])).any(-1), length, counts)
         inside = (places < counts[:, None]).flatten()
-        found |= {"inside": inside, "places": inside.cumsum(0) * inside}
+        real = real.expand(batch, length).flatten()
+        found |= {"inside": inside, "packed places": inside.cumsum(0) * real}
+        found["places"] = torch.arange(1, batch * length + 1) * real
     starts = counts.cumsum(0) - counts
     found["spans", False] = torch.stack([starts, counts, starts, counts], 1)
     if at is not None:

@@ -45,12 +45,11 @@ class Interface:
         if not inputs or not all(tensor.numel() for _, tensor in inputs):
             raise ValueError("sample_inputs must hold a tensor, and no empty one")
         self.tensors = [tensor for _, tensor in inputs]
-        sample = self._sample(self.tensors)
+        self._sample = Sample(self.model, ())
         try:
-            with sample.undisturbed():
-                outputs = list(named_tensors(sample.call(), "output"))
+            outputs = self._outputs(self.tensors)
         except Exception as error:
-            raise sample.rejection(error) from error
+            raise self._sample.rejection(error) from error
         if not outputs:
             raise ValueError("the model returns no tensor")
         names = _distinct([name for name, _ in (*inputs, *outputs)])
@@ -66,10 +65,8 @@ class Interface:
 
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
         """None where the model takes no such inputs."""
-        sample = self._sample(tensors)
         try:
-            with sample.undisturbed():
-                return [tensor.clone() for _, tensor in named_tensors(sample.call(), "")]
+            return [tensor for _, tensor in self._outputs(tensors)]
         except Exception:
             return None
 
@@ -79,17 +76,27 @@ class Interface:
 
     def resized(self, batch: int, length: int) -> list[Tensor]:
         """The sample, cut short or repeated."""
-        found = []
-        for x, axes in zip(self.tensors, self.axes, strict=True):
-            for axis, size in enumerate((batch, length)[:axes]):
-                if x.shape[axis] == self.size(axis):
-                    x = x.index_select(axis, torch.arange(size) % x.shape[axis])
-            found.append(x)
+        return self.stretched(self.stretched(self.tensors, 0, self.size(0), batch), 1, self.size(1), length)
+
+    def stretched(self, tensors: Sequence[Tensor], axis: int, old: int, new: int) -> list[Tensor]:
+        """With a `new` size wherever that axis may have another than the `old`."""
+        return [
+            x.index_select(axis, torch.arange(new) % old) if axis < axes and x.shape[axis] == old else x
+            for x, axes in zip(tensors, self.axes, strict=True)
+        ]
+
+    def padded(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """With the first row's last token unlike its first, in each mask of tokens."""
+        found = [x.clone() for x in tensors]
+        for name, x in zip(self.inputs, found, strict=True):
+            if x.dim() == 2 and x.shape[1] > 1 and (x.dtype is torch.bool or name.endswith("mask")):
+                x[0, -1] = x[0, -1] if x.is_floating_point() else x[0, 0] == 0
         return found
 
-    def _sample(self, tensors: Sequence[Tensor]) -> Sample:
+    def _outputs(self, tensors: Sequence[Tensor]) -> list[tuple[str, Tensor]]:
         args, kwargs = self.arguments([x.clone() for x in tensors])
-        return Sample(self.model, lambda _: self.caller(*args, **kwargs))
+        with self._sample.undisturbed(), self._sample.isolated():
+            return [(name, y.clone()) for name, y in named_tensors(self.caller(*args, **kwargs), "output")]
 
 
 def _call(subject: Subject, inputs: Any) -> Call:

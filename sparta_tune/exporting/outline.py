@@ -40,11 +40,11 @@ _AXES = "batch", "length"
 
 class Outline:
     def __init__(self, interface: Interface, skip_padding: bool) -> None:
-        self._interface, self._tensors = interface, _general(interface)
-        call = interface.caller.forward, *interface.arguments(self._tensors)
+        self._interface, self.tensors = interface, _general(interface)
+        call = interface.caller.forward, *interface.arguments(self.tensors)
         scope = Scope(skip_padding=skip_padding)
         try:
-            with unfused(interface.model):
+            with _spelt_out(interface.model):
                 self._traced = rewritten(interface.model, "", call, {}, scope, _PATTERNS).traced
         except Untraceable as error:
             raise ValueError(f"the model cannot be exported as one graph: {error}") from error
@@ -54,18 +54,18 @@ class Outline:
         )
         self._dynamic = [
             [axis for axis in range(axes) if x.shape[axis] > 1 and not _is_fixed(nodes.get(id(x)), axis)]
-            for x, axes in zip(self._tensors, interface.axes, strict=True)
+            for x, axes in zip(self.tensors, interface.axes, strict=True)
         ]
         self.gaps: list[Gap] = []
         for node in module.graph.nodes:
             node.target = self._target(node)
         self._function = self._traced.function(GraphModule(module, module.graph).forward)
-        with unfused(interface.model), search.recording() as self.calls:
-            self._run(interface.tensors if self.serves(interface.tensors) else self._tensors)
+        with _spelt_out(interface.model), search.recording() as self.calls:
+            self._run(interface.tensors if self.serves(interface.tensors) else self.tensors)
 
     def serves(self, tensors: Sequence[Tensor]) -> bool:
         """Whether the model's code is sure to take the traced path. It never is for a size of one."""
-        with unfused(self._interface.model):
+        with _spelt_out(self._interface.model):
             return self._traced.passes(
                 self._interface.caller.forward, *self._interface.arguments(tensors), True
             )
@@ -73,13 +73,21 @@ class Outline:
     def is_dynamic(self, axis: int) -> bool:
         return any(axis in axes for axes in self._dynamic)
 
+    def free_sizes(self) -> list[tuple[int, int]]:
+        """Each axis and size of `tensors` that is free in all the inputs that have it."""
+        found: dict[tuple[int, int], bool] = {}
+        for x, axes, dynamic in zip(self.tensors, self._interface.axes, self._dynamic, strict=True):
+            for axis, size in enumerate(x.shape[:axes]):
+                found[axis, size] = found.get((axis, size), True) and axis in dynamic
+        return [pair for pair, is_free in found.items() if is_free]
+
     def exported(self) -> Any:
         interface, shapes = self._interface, [dict.fromkeys(a, torch.export.Dim.AUTO) for a in self._dynamic]
         try:
-            with unfused(interface.model), _quietly():
+            with _spelt_out(interface.model), _quietly():
                 program = torch.onnx.export(
                     _Flat(self._run).eval(),
-                    tuple(self._tensors),
+                    tuple(self.tensors),
                     input_names=interface.inputs,
                     output_names=interface.outputs,
                     dynamic_shapes=(tuple(shapes),),
@@ -169,6 +177,15 @@ def _name_axes(graph: Any) -> None:
     for value in [*graph.inputs, *(value for node in graph for value in node.outputs)]:
         if value.shape is not None:
             value.shape = ir.Shape(map(renamed, value.shape))
+
+
+@contextlib.contextmanager
+def _spelt_out(model: nn.Module) -> Iterator[None]:
+    """Without our fusion, or torch's of its own encoder layers."""
+    with unfused(model), contextlib.ExitStack() as stack:
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        yield
 
 
 @contextlib.contextmanager

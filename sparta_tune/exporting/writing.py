@@ -15,13 +15,14 @@ from sparta_tune.exporting.outline import Outline
 from sparta_tune.graph.capture import captures
 from sparta_tune.model.fleet import Fleet
 from sparta_tune.model.layers import discovery
+from sparta_tune.nn import BitmapLinear
 from sparta_tune.store import Cache
 
 STANDARD, TUNED, LIBRARY = "model.onnx", "tuned.onnx", "kernels.so"
 _EXACT, _LEAST_ROUNDED = 1e-3, 0.05
 """The limit on a file's error where nothing is rounded, and the least limit where something is."""
-_OVER_NOISE = 3
-"""A file may be so many times as far from the exact model as the tuned model is."""
+_OVER_NOISE, _MOST = 3, 0.5
+"""A file may be so many times as far from the exact model as the tuned model is, up to this."""
 
 
 class Tensors(NamedTuple):
@@ -50,10 +51,11 @@ def write(
     ladders = choices.choose(model, outline.calls, fleet, cache, progress)
     problems = {call.fused.region: call.problem for call in outline.calls}
     precisions = _precisions(model)
-    limit = max(_OVER_NOISE * checker.noise, _LEAST_ROUNDED if precisions else _EXACT)
+    usual = min(_OVER_NOISE * checker.noise, _MOST)
+    limit = max(usual, _LEAST_ROUNDED if precisions else _EXACT)
     tries = [(Rounding.NOTHING, limit)]
     if "int8" in precisions:
-        tables = [(Rounding.TABLES, _OVER_NOISE * checker.noise)] * bool(standard.large_lookups(graph.graph))
+        tables = [(Rounding.TABLES, usual)] * bool(standard.large_lookups(graph.graph))
         tries = [*tables, (Rounding.LAYERS, limit), *tries]
 
     def error(name: str, rounding: Rounding, limit: float) -> float:
@@ -81,6 +83,8 @@ def write(
                 )
     if not discovery.sites(model) and not captures(model):
         notes.append("The model is not tuned, so its layers have no kernels: call tune or optimize first.")
+    if any(isinstance(module, BitmapLinear) for module in model.modules()):
+        notes.append("Its bitmap layers are written dense, in float32: export it before it is compressed.")
     if not outline.is_dynamic(0):
         notes.append("The model's code fixes the size of its batch.")
     inputs, outputs = ([*map(_described, own)] for own in (graph.graph.inputs, graph.graph.outputs))

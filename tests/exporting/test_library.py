@@ -50,7 +50,7 @@ def test_serving(tmp_path, monkeypatch, kernels_win):
     first, second = tmp_path / "first", tmp_path / "second"
     (dense, report), (other, _) = exported(first, ["avx2"]), exported(second, [])
     assert all(report.regions.values()) and b"#error" not in (first / "kernels.so").read_bytes()
-    assert "MatMulInteger" in {node.op_type for node in onnx.load(first / "model.onnx").graph.node}
+    _int8_products_cannot_saturate(onnx.load(first / "model.onnx").graph)
     assert str(Path(__file__).parents[2]).encode() not in (first / "tuned.onnx").read_bytes()
     needed = re.findall(r"NEEDED.*\[(.*?)\.so", output_of(["readelf", "--dynamic", first / "kernels.so"]))
     assert {*needed} <= {"libc", "libm", "ld-linux-x86-64"}
@@ -64,6 +64,12 @@ def test_serving(tmp_path, monkeypatch, kernels_win):
     monkeypatch.setenv("SPARTA_TUNE_ISA", "sse")
     with pytest.raises(Exception, match=r"lacks the instructions.*They need .*avx2\."):
         session(first)
+
+
+def _int8_products_cannot_saturate(graph):
+    names = [node.input[1] for node in graph.node if node.op_type == "MatMulInteger"]
+    weights = [onnx.numpy_helper.to_array(one).astype(int) for one in graph.initializer if one.name in names]
+    assert len(weights) == 2 and all(100 < abs(w[::2] + w[1::2]).max() <= 128 for w in weights)
 
 
 def _rows_keep_to_themselves(folder, dense):
@@ -94,8 +100,8 @@ def _misfits_are_refused(folder, other):
     onnx.save(model, folder / "edited.onnx")
     with pytest.raises(Exception, match="another shape or type"):
         run(session(folder, "edited.onnx"), {"input": torch.randn(4, 32)})
-    packed = next(one for one in model.graph.initializer if one.name == node.input[-1])
-    packed.dims[0], packed.raw_data = 64, packed.raw_data[:64]
+    node.input[-1] = "short"
+    model.graph.initializer.append(onnx.helper.make_tensor("short", onnx.TensorProto.UINT8, [64], [0] * 64))
     del model.graph.value_info[:]
     onnx.save(model, folder / "edited.onnx")
     with pytest.raises(Exception, match="another shape or type"):

@@ -35,7 +35,7 @@ def kinds(path):
 def test_a_text_model_at_any_batch_length_and_padding(name, tmp_path):
     model = with_dead_parts(text_model(name))
     model = MaskedMean(model).eval() if name == "encoder" else model
-    dense, report = exported(model, tokens(9, 5, 7), tmp_path, fuse=True)
+    dense, report = exported(model, tokens(9, 5, 7), tmp_path, fuse=True, skip_padding=name == "llama")
     assert [one.name for one in report.inputs] == ["input_ids", "attention_mask"]
     assert all(report.regions.values()) and {"chain", "dense_attention", "Compress"} <= {
         *kinds(tmp_path / "tuned.onnx")
@@ -55,8 +55,7 @@ def test_a_text_model_at_any_batch_length_and_padding(name, tmp_path):
     for file, threads in [("model.onnx", 2), ("tuned.onnx", 1), ("tuned.onnx", 3)]:
         opened = session(tmp_path, file, threads)
         for call in calls:
-            expected = dense(**call)
-            assert error(run(opened, call), expected if name == "encoder" else expected.logits) < 1e-4
+            assert error(run(opened, call), (dense if name == "encoder" else model)(**call)) < 1e-4
 
 
 class Residual(nn.Module):
@@ -92,23 +91,47 @@ def test_a_channels_last_resnet_that_was_tuned_without_fusion(tmp_path):
 
 
 class Branching(nn.Module):
-    def __init__(self):
+    def __init__(self, factor):
         super().__init__()
-        self.layer = nn.Linear(8, 8)
+        self.layer, self.factor = nn.Linear(8, 8), factor
 
-    def forward(self, x):
-        return self.layer(x) * (2 if x.shape[0] > 100 else 1)
+    def forward(self, x, other):
+        return (self.layer(x) - 1).relu() * self.factor(x.shape[1], other.shape[1]) * other[:, :1].abs()
 
 
-def test_code_that_branches_on_a_size_is_refused_and_an_earlier_export_stays(tmp_path):
-    model = Branching()
+@pytest.mark.parametrize(
+    ("factor", "shapes"),
+    [
+        (lambda n, _: (2 if n > 100 else 1) if n > 4 else 1, r"\[2, 129, 8\], \[2, 5, 8\]"),
+        (lambda _, n: 2 if n > 2048 else 1, r"\[2, 3, 8\], \[2, 2049, 8\]"),
+    ],
+)
+def test_code_that_branches_on_a_size_is_refused_and_an_earlier_export_stays(factor, shapes, tmp_path):
+    model = Branching(factor)
     report = sparta_tune.export(model.layer, torch.randn(4, 8), tmp_path)
     assert "not tuned" in str(report) and model.training
     (tmp_path / "mine.txt").write_text("mine")
     before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
-    with pytest.raises(ValueError, match=r"differs from the model .* \[129, 8\]"):
-        sparta_tune.export(model, torch.randn(4, 8), tmp_path)
+    with pytest.raises(ValueError, match=f"differs from the model .* {shapes}"):
+        sparta_tune.export(model, [torch.randn(4, 3, 8), torch.randn(4, 5, 8)], tmp_path)
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+class PlainMean(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 16, batch_first=True), 1)
+
+    def forward(self, x, padding):
+        return self.encoder(x, src_key_padding_mask=padding).mean(1)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_model_that_reads_the_zeros_of_torchs_encoder_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"\[2, 5\].*set its use_nested_tensor to False"):
+        sparta_tune.export(
+            PlainMean(), [torch.randn(3, 5, 16), torch.zeros(3, 5, dtype=torch.bool)], tmp_path
+        )
 
 
 def test_bad_input_is_named(tmp_path, monkeypatch):

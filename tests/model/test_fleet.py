@@ -1,6 +1,7 @@
 """One folder on processors with other instructions than those of the one that saved it."""
 
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from sparta_tune.graph.capture import captures
 from sparta_tune.model.fleet import Fleet
 from sparta_tune.store import Cache
 from sparta_tune.store.winner import ANY
+from tests.cli.helpers import cli, mask_file  # noqa: F401
+from tests.tuning.helpers import assert_right, inputs, pruned
 
 pytestmark = pytest.mark.skipif("avx2" not in open_device("cpu").targets, reason="it needs AVX2")
 
@@ -86,6 +89,19 @@ def test_a_processor_that_runs_none_of_them_gets_the_cost_models_choice(tmp_path
     assert (winner.key["target"], winner.key["device"], winner.checked) == ("sse", ANY, True)
     remove_compiler(monkeypatch)
     assert served(tmp_path, 1e-5) == winner
+
+
+def test_a_jobs_bundle_serves_another_target(cli, monkeypatch, kernels_win):  # noqa: F811
+    Path("job.toml").write_text(f'max_trials = 1\n[[task]]\nfiles = "{mask_file()}"\nrows = 8')
+    cli("run", "job.toml")
+    assert "needs --job" in cli.refuses("cache", "export", "all.zip", "--targets", "neon")
+    cli("cache", "export", "all.zip", "--job", "job.toml", "--targets", "sse,neon")
+    assert "1 of them will not run" in cli("cache", "import", "all.zip", "--cache-dir", "new").err
+    remove_compiler(monkeypatch)
+    monkeypatch.setenv("SPARTA_TUNE_ISA", "sse")
+    report = sparta_tune.load(layer := pruned(), inputs(), cache_dir="new", strict=True)
+    assert report.layers[0].kernel != "dense"
+    assert_right(layer)
 
 
 def test_the_setting_narrows_kernels_and_their_worker(monkeypatch):
