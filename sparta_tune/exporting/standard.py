@@ -62,12 +62,13 @@ def _factors(weights: Sequence[Tensor | None], smoothings: Sequence[Tensor | Non
 
 
 def _rounded_rows(op: Nodes, x: Value, factors: Tensor) -> tuple[Value, Value]:
-    """Each row has its own scale, so that its result does not depend on the rest of its batch."""
+    """Each row has its own scale, so that its result does not depend on the rest of its batch.
+
+    OpenVINO cannot run a `QuantizeLinear` that is given those.
+    """
     x = x if (factors == 1).all() else op.Mul(x, factors)
-    top = op.Max(op.ReduceMax(x, [1], keepdims=0), op.Neg(op.ReduceMin(x, [1], keepdims=0)), _TINY)
-    scales = op.Div(top, 127.0)
-    zero_points = op.Expand(np.uint8(128), op.Shape(scales))
-    return op.QuantizeLinear(x, scales, zero_points, axis=0), op.Unsqueeze(scales, [1])
+    top = op.Max(op.ReduceMax(x, [1]), op.Neg(op.ReduceMin(x, [1])), _TINY)
+    return op.QuantizeLinear(op.Mul(x, op.Div(127.0, top)), 1.0, np.uint8(128)), op.Div(top, 127.0)
 
 
 def _levels(matrix: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,16 +78,14 @@ def _levels(matrix: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _int8_product(op: Nodes, x: Value, row_scales: Value, weight: Tensor) -> Value:
-    """Without VNNI, engines add two neighbouring products in 16 bits, so their weights' sum must fit a byte.
+    """Engines know this for a product of integers.
 
-    ONNX Runtime makes one operator of the product, the cast and a product of two scales, if one of those is
-    a scalar that it cannot fold.
+    Without VNNI they add two neighbouring products in 16 bits, so those weights' sum must fit a byte.
     """
     pairs = weight[:, :-1:2] + weight[:, 1::2]
     levels, scales = _levels(weight, torch.cat([weight, pairs], 1))
-    sums = op.Cast(op.MatMulInteger(x, levels.T, np.uint8(128)), to=ir.DataType.FLOAT)
-    one = op.Cast(op.Greater(op.Size(row_scales), -1), to=ir.DataType.FLOAT)
-    return op.Mul(op.Mul(sums, op.Mul(one, scales.flatten())), row_scales)
+    matrix = op.DequantizeLinear(levels.T, scales.flatten(), np.zeros(len(levels), np.int8), axis=1)
+    return op.Mul(op.MatMul(op.DequantizeLinear(x, 1.0, np.uint8(128)), matrix), row_scales)
 
 
 def _pointwise(

@@ -67,7 +67,7 @@ def test_serving(tmp_path, monkeypatch, kernels_win):
 
 
 def _int8_products_cannot_saturate(graph):
-    names = [node.input[1] for node in graph.node if node.op_type == "MatMulInteger"]
+    names = [node.input[0] for node in graph.node if node.op_type == "DequantizeLinear"]
     weights = [onnx.numpy_helper.to_array(one).astype(int) for one in graph.initializer if one.name in names]
     assert len(weights) == 2 and all(100 < abs(w[::2] + w[1::2]).max() <= 128 for w in weights)
 
