@@ -5,6 +5,7 @@ the even test rows, and the odd rows judge the model once it has been saved and 
 """
 
 import argparse
+import copy
 import resource
 import tempfile
 from collections.abc import Callable
@@ -52,9 +53,14 @@ def run(arguments: argparse.Namespace, saved: Path) -> None:
     print(f"On the odd rows it scores {after:.4f}, and {before:.4f} dense: {after / before:.4f}.", flush=True)
     texts = [row[column] for row in rows for column in task.columns][: arguments.sentences]
     ordered = batches(tokenizer, sorted(texts, key=lambda text: len(tokenizer(text).input_ids)), BATCH)
+    singles, ours = batches(tokenizer, texts[::8], 1), {"sparta_tune": model}
+    if arguments.retune:
+        sample, ours["tuned here"] = [ordered[len(ordered) // 2], singles[1]], copy.deepcopy(plain)
+        options = {"precision": "int8", "fuse": True, "cache_dir": arguments.cache_dir, "force": True}
+        sparta_tune.tune(ours["tuned here"], lambda m: [m(**batch) for batch in sample], **options)
     cut = cut_to_size(plain)
-    for title, inputs in [("Batches", ordered), ("One at a time", batches(tokenizer, texts[::8], 1))]:
-        race(title, {"sparta_tune": (model, inputs)}, (dense, inputs), arguments, cut)
+    for title, inputs in [("Batches", ordered), ("One at a time", singles)]:
+        race(title, {name: (own, inputs) for name, own in ours.items()}, (dense, inputs), arguments, cut)
 
 
 def main() -> None:
@@ -66,6 +72,7 @@ def main() -> None:
     parser.add_argument("--time-budget", type=float, default=900)
     parser.add_argument("--out", type=Path, help="where to save the model")
     parser.add_argument("--load", action="store_true", help="take the model from --out")
+    parser.add_argument("--retune", action="store_true", help="also tune its weights from the start")
     parser.add_argument("--sentences", type=int, default=512, help="how many to time")
     parser.add_argument("--seconds", type=float, default=6, help="how long to time each comparison")
     peers.add_arguments(parser)
