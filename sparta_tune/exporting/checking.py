@@ -2,6 +2,7 @@
 
 import math
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -57,20 +58,24 @@ class Checker:
         pairs = zip(tuned, self._calls, strict=True)
         self.noise = max(self._error(ours or exact, exact) for ours, (_, exact) in pairs)
 
-    def error(self, file: Path, library: Path | None, target: str, limit: float) -> float:
-        """The largest, with the library narrowed to `target`. One over `limit` is a `Mismatch`."""
-        what, worst = file.name + f" on {target}" * bool(target), 0.0
+    def error(self, file: Path, library: Path | None, target: str, usual: float, most: float) -> float:
+        """The largest, with the library narrowed to `target`.
+
+        It is a `Mismatch` if that is over `most`, or if the median is over `usual`.
+        """
+        what = file.name + f" on {target}" * bool(target)
         outputs = iter(self._run(file, library, target, what))
-        for tensors, exact in self._calls:
-            if not (error := self._error([next(outputs) for _ in exact], exact)) <= limit:
+        errors = [self._error([next(outputs) for _ in exact], exact) for _, exact in self._calls]
+        limit = usual if statistics.median_low(errors) > usual else most
+        for error, (tensors, _) in zip(errors, self._calls, strict=True):
+            if not error <= limit:
                 shapes = ", ".join(str(list(x.shape)) for x in tensors)
-                hint = _BRANCHES * (tensors is not self._calls[0][0]) + _NESTED * self._drops
+                hint = _BRANCHES * (errors[0] <= limit) + _NESTED * self._drops
                 raise Mismatch(
                     f"{what} differs from the model by {error:.1e} for inputs of {shapes}, and the limit is "
-                    f"{limit:.1e}{hint}"
+                    f"{limit:.1e}{hint * (usual == most)}"
                 )
-            worst = max(worst, error)
-        return worst
+        return max(errors)
 
     def _error(self, found: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
         """An output that happens to be small, as one row's scores may be, is judged by the sample's size."""

@@ -20,6 +20,7 @@ from sparta_tune.model.fleet import Fleet, Need
 from sparta_tune.ops import Problem, all_ops
 from sparta_tune.runtime.dispatch import Binding, Kernel
 from sparta_tune.store import Cache, Winner
+from sparta_tune.store.winner import fittest
 from sparta_tune.tuning import Outcome, Settings, Tuner
 
 _CPU = torch.device("cpu")
@@ -129,10 +130,9 @@ def _worthwhile(tuner: Tuner, call: Call, outcomes: dict[Problem, Outcome]) -> l
 
 def _ladder(choices: Sequence[Choice]) -> Ladder:
     def fastest(rows: int) -> Choice:
-        def fitness(one: Choice) -> tuple[float, ...]:
-            return one.problem.bucket == rows, one.winner.lead(rows), -abs(math.log(one.problem.rows / rows))
-
-        return max(choices, key=fitness)
+        near = [one for one in choices if one.problem.bucket == rows] or choices
+        best = fittest([one.winner for one in near], rows)
+        return next(one for one in near if one.winner is best)
 
     runs = itertools.groupby(_BUCKETS, lambda rows: (fastest(rows).binary, fastest(rows).winner.config))
     return [(fastest(most), most) for most in (max(rows) for _, rows in runs)]

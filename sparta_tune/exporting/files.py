@@ -80,7 +80,8 @@ class File:
         model.producer_name, model.producer_version = "sparta_tune", sparta_tune.__version__
         model.ir_version = _IR_VERSION
         is_large = sum(value.const_value.nbytes for value in graph.initializers.values()) > _LARGEST_FILE
-        ir.save(model, path, external_data=f"{path.name}.data" if is_large else None)
+        (data := path.with_name(f"{path.name}.data")).unlink(missing_ok=True)
+        ir.save(model, path, external_data=data.name if is_large else None)
 
     def _fill(self, gap: Gap, inputs: dict[Any, Value]) -> Sequence[Value]:
         if isinstance(gap.target, Tower):

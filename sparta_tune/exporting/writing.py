@@ -1,5 +1,6 @@
 """An export's three files, each of which is run before it is kept."""
 
+import contextlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,9 +21,9 @@ from sparta_tune.store import Cache
 
 STANDARD, TUNED, LIBRARY = "model.onnx", "tuned.onnx", "kernels.so"
 _EXACT, _LEAST_ROUNDED = 1e-3, 0.05
-"""The limit on a file's error where nothing is rounded, and the least limit where something is."""
+"""The limit on a file's error where nothing is rounded, and the least on its median where something is."""
 _OVER_NOISE, _MOST = 3, 0.5
-"""A file may be so many times as far from the exact model as the tuned model is, up to this."""
+"""That median may be so many times the tuned model's error. One short call may be far off, up to the most."""
 
 
 class Tensors(NamedTuple):
@@ -51,36 +52,32 @@ def write(
     ladders = choices.choose(model, outline.calls, fleet, cache, progress)
     problems = {call.fused.region: call.problem for call in outline.calls}
     precisions = _precisions(model)
-    usual = min(_OVER_NOISE * checker.noise, _MOST)
-    limit = max(usual, _LEAST_ROUNDED if precisions else _EXACT)
-    tries = [(Rounding.NOTHING, limit)]
-    if "int8" in precisions:
-        tables = [(Rounding.TABLES, usual)] * bool(standard.large_lookups(graph.graph))
-        tries = [*tables, (Rounding.LAYERS, limit), *tries]
+    near = min(_OVER_NOISE * checker.noise, _MOST / 2)
+    rounded = max(near, _LEAST_ROUNDED)
 
-    def error(name: str, rounding: Rounding, limit: float) -> float:
+    def error(name: str, rounding: Rounding, usual: float) -> float:
         path, is_tuned = folder / name, name == TUNED
+        limits = (usual, _MOST) if rounding or (is_tuned and precisions) else (_EXACT, _EXACT)
         File(graph, problems, rounding, ladders if is_tuned else {}, library).write(outline.gaps, path)
         if not is_tuned:
-            return checker.error(path, None, "", limit)
+            return checker.error(path, None, "", *limits)
         if not (folder / LIBRARY).exists():
             library.build(folder / LIBRARY)
         targets = ["", *(fleet.targets if any(len(own) > 1 for own in ladders.values()) else ())]
-        return max(checker.error(path, folder / LIBRARY, target, limit) for target in targets)
+        return max(checker.error(path, folder / LIBRARY, target, *limits) for target in targets)
 
-    errors = {"torch": checker.noise}
-    for name in STANDARD, TUNED:
-        for rounding, most in tries:
-            try:
-                errors[name] = error(name, rounding, most)
-                break
-            except Mismatch:
-                if rounding is Rounding.NOTHING:
-                    raise
-                what = "embeddings" if rounding is Rounding.TABLES else "standard layers"
-                notes.append(
-                    f"The {what} of {name} are in float32, since int8 took it too far from the model."
-                )
+    def most_rounded(name: str) -> float:
+        tries = [(Rounding.TABLES, near, "embeddings")] * bool(standard.large_lookups(graph.graph))
+        tries.append((Rounding.LAYERS, rounded, "standard layers"))
+        for rounding, usual, what in tries if "int8" in precisions else ():
+            with contextlib.suppress(Mismatch):
+                return error(name, rounding, usual)
+            notes.append(f"The {what} of {name} are in float32, since int8 took it too far from the model.")
+        return error(name, Rounding.NOTHING, rounded)
+
+    if "int8" in precisions:  # Rounding would hide a small difference in what the graph computes.
+        error(STANDARD, Rounding.NOTHING, _EXACT)
+    errors = {"torch": checker.noise} | {name: most_rounded(name) for name in (STANDARD, TUNED)}
     if not discovery.sites(model) and not captures(model):
         notes.append("The model is not tuned, so its layers have no kernels: call tune or optimize first.")
     if any(isinstance(module, BitmapLinear) for module in model.modules()):

@@ -17,6 +17,7 @@ from sparta_tune.masks import Mask
 from sparta_tune.ops import Params, Problem, all_ops
 from sparta_tune.runtime.saved import require_readable, versioned
 from sparta_tune.store import Cache, Winner
+from sparta_tune.store.winner import fittest
 from sparta_tune.tuning import Settings, Tuner
 
 KEEP_MAPS_AFTER = 3
@@ -185,11 +186,12 @@ class Slot:
             return max(reversed(tuned), key=lambda binding: binding.problem.precision == problem.precision)
         op = all_ops()[self.op]
         if op.probe_rows:
-            leads = {binding: binding.winner.lead(problem.rows) for binding in alike}
-        elif alike:
+            paying = [binding for binding in alike if binding.winner.lead(problem.rows) > self.least_lead]
+            best_winner = fittest([binding.winner for binding in paying], problem.rows)
+            return next((binding for binding in paying if binding.winner is best_winner), None)
+        if alike:
             return min(alike, key=lambda binding: abs(math.log(binding.problem.bucket / problem.rows)))
-        else:
-            leads = {binding: _stretched_lead(binding, problem) for binding in usable if op.elastic}
+        leads = {binding: _stretched_lead(binding, problem) for binding in usable if op.elastic}
         best = max(leads, key=leads.__getitem__, default=None)
         return best if best and leads[best] > self.least_lead else None
 

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -174,3 +176,14 @@ class Winner:
         if family.layout_version is None or source is None or self.source is None:
             return self.source == (source and source.digest)
         return self.layout_version == family.layout_version and set(self.features) == source.features
+
+
+def fittest(winners: Sequence[Winner], rows: int) -> Winner | None:
+    """Of those that were tuned for the nearest rows on either side, the one with the larger lead.
+
+    Leads alone would not do: each was timed apart, and past its last measurement it is only a guess.
+    """
+    below = max((winner.rows for winner in winners if winner.rows <= rows), default=None)
+    above = min((winner.rows for winner in winners if winner.rows >= rows), default=None)
+    near = [winner for winner in winners if winner.rows in (below, above)]
+    return max(near, key=lambda winner: (winner.lead(rows), -abs(math.log(winner.rows / rows))), default=None)

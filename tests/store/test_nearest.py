@@ -13,6 +13,7 @@ from sparta_tune.backends import Unavailable, cpu, open_device
 from sparta_tune.families import families
 from sparta_tune.ops import PRECISIONS, Problem, all_ops
 from sparta_tune.store import Cache, Winner, binary_name, winner_key
+from sparta_tune.store.winner import fittest
 from sparta_tune.tuning import Settings, Tuner
 from sparta_tune.tuning.candidate import candidates
 from sparta_tune.tuning.check import Check
@@ -83,6 +84,14 @@ def test_what_changes_the_result_or_the_code_is_never_lent_and_is_named_first():
     put(problem(seed=1), target="neon")
     assert "here and neon there" in look(problem(seed=1), nearest=False).reason
     assert look(problem(seed=1)).borrowed.startswith("chosen by the cost model")
+
+
+def test_only_the_winners_on_either_side_of_the_rows_compete():
+    def winner(rows, lead):
+        return Winner({}, "good", {}, rows, lead, 1.0, profile=[[1, 1.0, lead]])
+
+    winners = [winner(4, 2.0), winner(24, 9.0), winner(512, 3.0)]
+    assert [fittest(winners, rows).rows for rows in (1, 8, 100, 512, 4096)] == [4, 24, 24, 512, 512]
 
 
 def test_a_real_kernel_is_lent_with_no_compiler_unless_its_binary_is_gone(offer, no_compiler, tmp_path):
