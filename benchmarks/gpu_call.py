@@ -40,7 +40,8 @@ def bound(family: str, device: CudaDevice) -> torch.nn.Linear:
     patch = next(value for value in vars(layer).values() if isinstance(value, Patch))
     slot, offered = patch.operators["weight"][0].slot, families("spmm", "cuda")
     problem = Problem("spmm", slot.mask, torch.bfloat16, 1)
-    winner = Winner({}, family, next(iter(offered[family].configs(problem, device))), 1, 2.0, 1.0)
+    config = next(iter(offered[family].configs(problem, device)))
+    winner = Winner({"target": device.target}, family, config, 1, 2.0, 1.0)
     with mock.patch.multiple(dispatch, open_device=lambda _: device, families=lambda *_: offered):
         slot.bind(problem, device.torch_device, winner, b"cubin")
     return layer

@@ -11,7 +11,6 @@ import sparta_tune
 from sparta_tune import sparsify
 from sparta_tune.jobs import text_models
 from sparta_tune.model.folders import recipe
-from sparta_tune.model.pretrained.origin import transformer_in
 from sparta_tune.optimizing import api, serving
 from tests.model.winners import launches, seed
 from tests.pruning.models import tiny
@@ -30,6 +29,7 @@ def quick(monkeypatch, tmp_path, kernels_win):
     """Each model that an example tunes or loads is then called, and must run its kernels."""
     tune, load, read_text = sparta_tune.tune, sparta_tune.load, text_models.read_text
     optimize, from_pretrained = sparta_tune.optimize, sparta_tune.from_pretrained
+    from_dict = (bert := pytest.importorskip("transformers").BertConfig).from_dict
 
     def tuned(model, sample, **options):
         keyed = {name: options[name] for name in ("rows", "precision", "cache_dir") if name in options}
@@ -51,12 +51,14 @@ def quick(monkeypatch, tmp_path, kernels_win):
         return model
 
     def optimized(model, batches, **options):
-        """Its rounds have tests of their own, and one block stands for all."""
-        if inner := transformer_in(model):
-            inner.encoder.layer, inner.config.num_hidden_layers = inner.encoder.layer[:1], 1
+        """Its rounds have tests of their own."""
         return optimize(model, batches[:200], **{**options, "keep": 0.9, "time_budget": 800})
 
+    def with_one_block(config, **options):
+        return from_dict(config | {"num_hidden_layers": 1}, **options)
+
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(bert, "from_dict", with_one_block)
     monkeypatch.setattr(sparta_tune, "tune", tuned)
     Path("corpus.txt").write_text(read_text(None)[:9000])
     monkeypatch.setattr(sparta_tune, "load", loaded)

@@ -5,11 +5,12 @@ import hashlib
 import json
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from sparta_tune import load
-from sparta_tune.backends import cpu, open_device
+from sparta_tune.backends import Unavailable, cpu, open_device
 from sparta_tune.store import Cache, bundle
 from tests.cli.helpers import contents, mask_file
 from tests.tuning.helpers import assert_right, finish, inputs, pruned, start
@@ -74,13 +75,14 @@ def test_on_another_machine_it_is_never_run_and_the_difference_is_named(cli, mem
     here = open_device("cpu")
     monkeypatch.setattr(cpu, "open_device", lambda _: dataclasses.replace(here, openmp=False))
     monkeypatch.setattr(cpu.Cpu, "load", lambda *_: pytest.fail("foreign code was loaded"))
+    monkeypatch.setattr(cpu.Cpu, "compiler", mock.Mock(side_effect=Unavailable("there is no compiler")))
     difference = f"target is {here.isa.name}-serial here and {here.target} there"
     ran = cli("cache", "import", "all.zip", "--cache-dir", "new")
     assert f"2 of them will not run on this machine as it is set up: {difference}" in ran.err
     layer = pruned()
     with pytest.warns(UserWarning) as warned:
         load(layer, inputs(), cache_dir="new")
-    assert difference in str(warned[0].message)
+    assert f"are for {here.target}, and this is {here.isa.name}-serial" in str(warned[0].message)
     assert_right(layer)
 
 

@@ -55,7 +55,7 @@ def test_prune_removes_only_what_nothing_needs(cli, cache):
     folder, kernel = cache.winner_path(first.key).parent, cache.binary_path(first.binary)
     write(kernel, kernel.read_bytes(), days_old=99)
     write(cache.binary_path("a" * 32))  # a running search may be about to use it
-    write(folder / f"{'b' * 32}.json", b'{"format": 3}')
+    write(folder / f"{'b' * 32}.json", b'{"format": 99}')
     write(cache.logs / "20200101-1-a.jsonl", days_old=2)
     write(cache.folder / "kernels/notes.bin", days_old=99)
     kept = contents(cache.folder)

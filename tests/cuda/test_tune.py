@@ -11,7 +11,7 @@ from benchmarks import gpu as benchmark
 from sparta_tune import families
 from sparta_tune.backends import Unavailable, cpu
 from sparta_tune.graph.chains import ChainRegion
-from sparta_tune.graph.towers.layout import Layout, Sight
+from sparta_tune.graph.towers.layout import Layout, Masks, Sight
 from sparta_tune.model.layers.patch import patch_of
 from sparta_tune.ops.chain import Chain
 from tests.cuda import scenarios
@@ -117,7 +117,7 @@ def test_dead_heads_become_smaller_layers(emulated, monkeypatch):
 def test_a_layout_never_reads_a_mask_that_is_on_another_device():
     like, mask = torch.empty(3, 7, 8, device="meta"), torch.empty(3, 4, 7, 7, device="meta")
     sights = [Sight(0, None, False, is_picked, (1, 3)) for is_picked in (False, True)]
-    layout = Layout(like, sights, [mask], [], -1)
+    layout = Layout(like, sights, Masks([mask], [], -1))
     assert [t.shape for t in layout.operands[1::2]] == [
         (3, 2, 7, 7),
         (3, 2, 1, 7),

@@ -164,6 +164,6 @@ def test_a_plan_refuses_other_inputs_damage_and_other_processors(plan, tmp_path,
         path.write_bytes(damaged)
         with pytest.raises(ValueError, match=message):
             FusedPlan.load(path)
-    monkeypatch.setattr("sparta_tune.backends.cpu.Cpu.target", "another")
+    monkeypatch.setattr("sparta_tune.backends.cpu.Cpu.targets", ["another"])
     with pytest.raises(Unavailable, match="this is another"):
         loaded(X)

@@ -16,7 +16,7 @@ from sparta_tune.families import families
 from sparta_tune.masks import Mask
 from sparta_tune.nn import SparseAttention, SparseMatMul, SparseSoftmax
 from sparta_tune.runtime.recording import recording
-from sparta_tune.store.winner import Winner
+from sparta_tune.store import Winner, winner_key
 from tests.conformance import harness
 from tests.nn.operators import (
     assert_close,
@@ -54,7 +54,12 @@ def bound(module, name, *inputs):
         for problem, device in seen:
             config = KNOBS[slot.op.removesuffix("_grad"), name]
             source = families(slot.op, "cpu")[name].source(problem, config, open_device(device))
-            slot.bind(problem, device, Winner({}, name, config, problem.rows, 1.0, 1.0), binary(source))
+            slot.bind(
+                problem,
+                device,
+                Winner(winner_key(problem, open_device(device)), name, config, problem.rows, 1.0, 1.0),
+                binary(source),
+            )
     return module
 
 

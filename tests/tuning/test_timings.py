@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from sparta_tune import Mask, load, tune
+from sparta_tune.backends import open_device
 from sparta_tune.backends.cpu import Cpu
 from sparta_tune.ops import Problem
 from sparta_tune.store import Cache
@@ -143,7 +144,7 @@ def test_a_cold_weight_is_not_read_between_the_eviction_and_its_timing(monkeypat
     monkeypatch.setattr(plugin.torch.nn.functional, "linear", spy)
     monkeypatch.setattr(Cpu, "time", time)
     worker = bench.Bench()
-    worker.open(problem(1), CPU, torch.get_num_threads(), cold=True)
+    worker.open(problem(1), CPU, torch.get_num_threads(), open_device(CPU).instructions, cold=True)
     worker.trial(Built("good", {}), Built("dense", {}))
     assert events.count("timed") == 2 * events.count("evict") > 0
 
