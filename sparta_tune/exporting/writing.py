@@ -67,7 +67,8 @@ def write(
         return max(checker.error(path, folder / LIBRARY, target, *limits) for target in targets)
 
     def most_rounded(name: str) -> float:
-        tries = [(Rounding.TABLES, near, "embeddings")] * bool(standard.large_lookups(graph.graph))
+        with_tables = near if name == TUNED else rounded  # Standard layers are the coarser.
+        tries = [(Rounding.TABLES, with_tables, "embeddings")] * bool(standard.large_lookups(graph.graph))
         tries.append((Rounding.LAYERS, rounded, "standard layers"))
         for rounding, usual, what in tries if "int8" in precisions else ():
             with contextlib.suppress(Mismatch):
