@@ -5,6 +5,7 @@ which stay as gaps. `files.py` fills those from `standard.py` or from `custom.py
 `choices.py` finds. `library.py` builds the kernels into a library, and `checking.py` runs it all.
 """
 
-from sparta_tune.exporting.api import ExportReport, export
+from sparta_tune.exporting.api import export
+from sparta_tune.exporting.report import ExportReport
 
 __all__ = ["ExportReport", "export"]

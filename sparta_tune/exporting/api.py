@@ -3,7 +3,6 @@
 import importlib.util
 import json
 import os
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ import sparta_tune
 from sparta_tune.backends import open_device
 from sparta_tune.exporting.interface import Interface
 from sparta_tune.exporting.library import Library, render
+from sparta_tune.exporting.report import ExportReport
 from sparta_tune.model.fleet import Fleet, Targets
 from sparta_tune.model.folders import staging
 from sparta_tune.model.pretrained import origin
@@ -23,42 +23,6 @@ from sparta_tune.store import Cache
 
 MANIFEST, FORMAT = "export.json", 1
 _PACKAGES = "onnx", "onnx_ir", "onnxscript", "onnxruntime"
-
-
-@dataclass(frozen=True)
-class ExportReport:
-    folder: Path
-    inputs: list[Any]
-    """The name, the dtype and the shape of each, as for `outputs`."""
-    outputs: list[Any]
-    targets: list[str]
-    """The instructions that the library's kernels need. Each operator takes the best that runs."""
-    regions: dict[str, bool]
-    """By name: whether `tuned.onnx` runs it on a kernel."""
-    errors: dict[str, float]
-    """Of each file, and of the tuned model under "torch", against the model with no kernels."""
-    notes: list[str]
-    sizes: dict[str, int] = field(default_factory=dict)
-    """The bytes of each file."""
-
-    def __str__(self) -> str:
-        lines = [f"Exported to {self.folder}"]
-        for verb, tensors in ("takes", self.inputs), ("gives", self.outputs):
-            lines += [
-                f"  {verb} {name}: {dtype} [{', '.join(map(str, shape))}]" for name, dtype, shape in tensors
-            ]
-        for name, size in self.sizes.items():
-            if name.endswith((".onnx", ".data", ".so")):
-                error = f", error {self.errors[name]:.1e}" if name in self.errors else ""
-                lines.append(f"  {name}: {size / 1e6:.1f} MB{error}")
-        lines.append(f"In torch its error is {self.errors['torch']:.1e}.")
-        count, sets = sum(self.regions.values()), ", ".join(self.targets)
-        lines.append(
-            f"{count} of {len(self.regions)} regions run on kernels" + f", for {sets}" * bool(sets) + "."
-        )
-        if left := [name for name, is_fused in self.regions.items() if not is_fused]:
-            lines.append(f"These are faster in standard operators: {', '.join(left)}.")
-        return "\n".join([*lines, *self.notes])
 
 
 def export(
@@ -101,17 +65,17 @@ def export(
         written = writing.write(interface, library, fleet, cache, progress, new)
         has_tokenizer = _write_text_files(subject, tokenizer, new)
         shapes = [list(tensor.shape) for tensor in interface.resized(1, interface.size(1))]
-        about = {"has_tokenizer": has_tokenizer, "shapes": shapes, **written._asdict()}
+        about = {"has_tokenizer": has_tokenizer, "shapes": shapes, **vars(written)}
         (new / "README.md").write_text(render("export_readme.md.j2", **about), "utf-8")
         sizes = {path.name: path.stat().st_size for path in sorted(new.iterdir())}
         record = {
             "format": FORMAT,
             "release": sparta_tune.__version__,
             "files": list(sizes),
-            **written._asdict(),
+            **vars(written),
         }
         (new / MANIFEST).write_text(json.dumps(record, indent=1) + "\n")
-    return ExportReport(folder, *written, sizes)
+    return ExportReport(**vars(written), folder=folder, sizes=sizes)
 
 
 def _require_exportable(model: nn.Module) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,6 +13,7 @@ from sparta_tune.exporting.files import File, Rounding
 from sparta_tune.exporting.interface import Interface
 from sparta_tune.exporting.library import Library
 from sparta_tune.exporting.outline import Outline
+from sparta_tune.exporting.report import Tensors, Written
 from sparta_tune.graph.capture import captures
 from sparta_tune.model.fleet import Fleet
 from sparta_tune.model.layers import discovery
@@ -24,21 +25,6 @@ _EXACT, _LEAST_ROUNDED = 1e-3, 0.05
 """The limit on a file's error where nothing is rounded, and the least on its median where something is."""
 _OVER_NOISE, _MOST = 3, 0.5
 """That median may be so many times the tuned model's error. One short call may be far off, up to the most."""
-
-
-class Tensors(NamedTuple):
-    name: str
-    dtype: str
-    shape: list[int | str]
-
-
-class Written(NamedTuple):
-    inputs: list[Tensors]
-    outputs: list[Tensors]
-    targets: list[str]
-    regions: dict[str, bool]
-    errors: dict[str, float]
-    notes: list[str]
 
 
 @torch.no_grad()
